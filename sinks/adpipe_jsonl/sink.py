@@ -1,0 +1,87 @@
+"""The sink itself: turns messages into lines, and faults of the system into adpipe's."""
+
+import errno
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from adpipe import Message
+from adpipe.plugin import (
+    AdpipeError,
+    Finding,
+    FormatSettings,
+    Location,
+    Sink,
+    Unavailable,
+    open_format,
+)
+from adpipe_jsonl.outputs import LineFile, Output, Pipe, StandardOutput
+
+_NEEDS_A_PERSON = {
+    errno.EACCES,
+    errno.EEXIST,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENOTDIR,
+    errno.EPERM,
+}
+_CURE = "Set the sink's `path` to a file that this user may read and write."
+
+
+class JsonlSettings(FormatSettings, frozen=True, kw_only=True):
+    #: A file, or "-" for standard output.
+    path: Location
+
+
+class JsonlSink(Sink[JsonlSettings]):
+    Settings = JsonlSettings
+    _output: Output | None = None
+
+    def open(self) -> None:
+        self._format = open_format(self.settings, self.context.pipeline)
+        path = Path(self.settings.path)
+        with self._explained():
+            if self.settings.path == "-":
+                self._output = StandardOutput()
+            elif path.is_fifo() or path.is_char_device():
+                self._output = Pipe(path)
+            else:
+                self._output = LineFile(path, self.context)
+            self._output.append(b"")
+
+    def write(self, messages: Sequence[Message]) -> None:
+        assert self._output
+        lines = [message.body for message in self._format.apply(messages)]
+        lines.append(b"")
+        with self._explained():
+            self._output.append(b"\n".join(lines))
+
+    def close(self) -> None:
+        if self._output:
+            self._output.close()
+
+    def check(self) -> Iterable[Finding]:
+        path = Path(self.settings.path)
+        if self.settings.path == "-":
+            return [Finding("ok", "Messages go to standard output.")]
+        nearest = next(place for place in (path, *path.parents) if os.path.exists(place))
+        if nearest.is_dir() == (nearest == path) or not os.access(nearest, os.W_OK):
+            return [Finding("error", f"{path} cannot be written as a file.", _CURE)]
+        return [Finding("ok", f"{path} can be written.")]
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if self.settings.path == "-":
+                raise AdpipeError(
+                    f"Cannot write to standard output: {error.strerror}.",
+                    "Run again with a reader attached; what was not written is sent then.",
+                ) from error
+            problem = f"Cannot write to {self.settings.path}: {error.strerror}."
+            if error.errno in _NEEDS_A_PERSON:
+                raise AdpipeError(problem, _CURE) from error
+            raise Unavailable(problem) from error
