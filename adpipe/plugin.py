@@ -1,5 +1,6 @@
 """What the author of a source, sink or format needs."""
 
+from adpipe.copies import CopySink, Holding, Record, Topics
 from adpipe.durable import durable_file, sync_folder
 from adpipe.encoding import decode_message, encode, format_time, open_envelope, overwritten, plain
 from adpipe.errors import AdpipeError, ConfigError, Unavailable
@@ -29,11 +30,11 @@ from adpipe.sink import Receipt, Rejection, Sink, SinkContext
 from adpipe.source import Batch, Source, SourceContext, Store
 
 __all__ = [
-    "AdpipeError", "Batch", "Chunk", "Column", "ConfigError", "Count", "Cursor", "Duration",
-    "Finding", "Format", "FormatSettings", "Location", "Match", "Origin", "Patterns", "Place",
-    "Position", "Receipt", "Rejection", "Row", "Scanner", "Schedule", "Secret", "Settings", "Sink",
-    "SinkContext", "SinkSettings", "Size", "Source", "SourceContext", "SourceSettings", "Store",
-    "Table", "Tls", "Unavailable", "Url", "decode_message", "durable_file", "encode",
-    "format_time", "hookimpl", "needs_extra", "open_envelope", "open_format", "overwritten",
-    "plain", "redact", "retrying", "sync_folder",
+    "AdpipeError", "Batch", "Chunk", "Column", "ConfigError", "CopySink", "Count", "Cursor",
+    "Duration", "Finding", "Format", "FormatSettings", "Holding", "Location", "Match", "Origin",
+    "Patterns", "Place", "Position", "Receipt", "Record", "Rejection", "Row", "Scanner", "Schedule",
+    "Secret", "Settings", "Sink", "SinkContext", "SinkSettings", "Size", "Source", "SourceContext",
+    "SourceSettings", "Store", "Table", "Tls", "Topics", "Unavailable", "Url", "decode_message",
+    "durable_file", "encode", "format_time", "hookimpl", "needs_extra", "open_envelope",
+    "open_format", "overwritten", "plain", "redact", "retrying", "sync_folder",
 ]  # fmt: skip
