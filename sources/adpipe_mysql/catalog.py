@@ -1,0 +1,312 @@
+"""What the server says of its tables now, in the terms that the stream uses for them.
+
+However many tables there are, a listing takes a fixed number of queries. The server shows an
+account only the tables on which it has some privilege.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple
+
+from adpipe.plugin import AdpipeError, Column, Table
+from adpipe_mysql.connection import Connection, Refused, quote
+from adpipe_mysql.settings import MySQLSettings
+
+SYSTEM_DATABASES = frozenset({
+    "information_schema", "mysql", "mysql_innodb_cluster_metadata", "performance_schema", "sys",
+})  # fmt: skip
+NO_SUCH_TABLE = frozenset({1049, 1146})
+
+_INTEGER_BITS = {"tinyint": 8, "smallint": 16, "mediumint": 24, "int": 32, "bigint": 64}
+_LONG_BYTES = {"tiny": 2**8 - 1, "": 2**16 - 1, "medium": 2**24 - 1, "long": 2**32 - 1}
+_PRINTED_LENGTHS = {"uuid": 36, "inet6": 45, "inet4": 15}
+_SHAPES = ("point", "linestring", "polygon")
+_FIXED_SIZES = _INTEGER_BITS | _PRINTED_LENGTHS
+_FIXED_SIZES |= {word + end: n for word, n in _LONG_BYTES.items() for end in ("text", "blob")}
+_OWN_KINDS = "bit year decimal float double enum set date datetime timestamp time json"
+_KINDS: dict[str, Any] = {
+    **{native: native for native in _OWN_KINDS.split()},
+    **dict.fromkeys(_INTEGER_BITS, "integer"),
+    **dict.fromkeys(["char", "varchar", *_PRINTED_LENGTHS], "text"),
+    **dict.fromkeys([f"{word}text" for word in _LONG_BYTES], "text"),
+    **dict.fromkeys(["geometry", "geometrycollection", *_SHAPES], "geometry"),
+    **dict.fromkeys([f"multi{shape}" for shape in _SHAPES], "geometry"),
+}
+_JSON_CHECK = re.compile(r"json_valid\(`((?:[^`]|``)+)`\)")
+_MEMBER = re.compile(r"'((?:[^']|'')*)'")
+_RULES = "(?: ON DELETE ([A-Z ]+?))?(?: ON UPDATE ([A-Z ]+?))?,?$"
+_ACTING_RULES = ("CASCADE", "SET NULL", "SET DEFAULT")
+_FEW_TABLES = 200
+
+TableName = tuple[str, str]
+
+
+def describe_column(
+    name: str,
+    native: str,
+    nullable: bool,
+    *,
+    size: int | None = None,
+    scale: int | None = None,
+    unsigned: bool = False,
+) -> Column:
+    """A column of the type `native`, with just the facts that both log and catalog know.
+
+    `size` counts for BIT, DECIMAL, (VAR)CHAR in characters and (VAR)BINARY; `scale` for DECIMAL
+    and for seconds.
+    """
+    kind = _KINDS.get(native, "binary")
+    return Column(
+        name,
+        kind,
+        nullable,
+        _FIXED_SIZES.get(native, size if kind in ("bit", "decimal", "text", "binary") else None),
+        (scale or 0) if kind in ("decimal", "datetime", "timestamp", "time") else None,
+        unsigned and kind in ("integer", "decimal", "float", "double"),
+        native,
+    )
+
+
+class Field(NamedTuple):
+    """A column, and what only the catalog knows of it."""
+
+    column: Column
+    #: As declared, such as "float(7,2) unsigned".
+    declared: str
+    charset: str | None
+    collation: str | None
+
+    @property
+    def members(self) -> list[str]:
+        """Of an ENUM or SET. The catalog escapes backslashes, and shows emoji as `?`."""
+        return [member.replace("''", "'") for member in _MEMBER.findall(self.declared)]
+
+
+class Part(NamedTuple):
+    name: str
+    #: How many characters or bytes are indexed, if not all.
+    prefix: int | None = None
+    descending: bool = False
+
+
+class Index(NamedTuple):
+    name: str
+    parts: tuple[Part, ...]
+    #: Whether it is a B-tree that queries may name.
+    usable: bool
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(part.name for part in self.parts)
+
+
+class Shape(NamedTuple):
+    table: Table
+    fields: dict[str, Field]
+    #: The primary key, or the unique index that the server takes for it.
+    primary: Index | None
+    unique: list[Index]
+    engine: str
+    #: "BASE TABLE", or MariaDB's "SYSTEM VERSIONED".
+    type: str
+
+    @property
+    def sql_name(self) -> str:
+        return quote(self.table.database or "", self.table.short_name)
+
+
+class Cascade(NamedTuple):
+    """A foreign key through which a change to `parent` changes rows of `child`."""
+
+    name: str
+    child: str
+    child_columns: tuple[str, ...]
+    parent: str
+    parent_columns: tuple[str, ...]
+    #: "CASCADE", "SET NULL" or "SET DEFAULT"; None where the rule changes nothing.
+    on_delete: str | None
+    on_update: str | None
+
+
+class Catalog:
+    def __init__(self, connection: Connection, settings: MySQLSettings) -> None:
+        self._connection = connection
+        self._settings = settings
+        if not connection.mariadb and connection.version >= (8, 0, 30):
+            connection.query("SET SESSION show_gipk_in_create_table_and_information_schema = ON")
+
+    def names(self) -> list[TableName]:
+        """Every table outside the server's own databases."""
+        rows = self._connection.query(
+            "SELECT table_schema, table_name FROM information_schema.tables"
+            " WHERE table_type IN ('BASE TABLE', 'SYSTEM VERSIONED') AND table_schema NOT IN %s",
+            [tuple(SYSTEM_DATABASES)],
+        )
+        return sorted(rows)
+
+    def captured(self, captures: Callable[[str], bool]) -> list[Shape]:
+        return self.shapes([name for name in self.names() if captures(".".join(name))])
+
+    def find(self, table: str) -> Shape | None:
+        """The table called "database.table", where either part may contain dots."""
+        splits = [(table[:at], table[at + 1 :]) for at, sign in enumerate(table) if sign == "."]
+        found = self.shapes(splits)
+        if len(found) > 1:
+            both = " and ".join(shape.sql_name for shape in found)
+            raise AdpipeError(f"The name {table} stands for both {both}.", "Rename one of them.")
+        return found[0] if found else None
+
+    def shapes(self, names: Collection[TableName]) -> list[Shape]:
+        """Those of the tables that exist, in order of name."""
+        if not names:
+            return []
+        tables = self._about(names, "tables", "engine, table_type")
+        columns = self._about(
+            names,
+            "columns",
+            "ordinal_position, column_name, column_key, data_type, column_type, is_nullable,"
+            " COALESCE(character_maximum_length, numeric_precision),"
+            " COALESCE(datetime_precision, numeric_scale), character_set_name, collation_name",
+        )
+        usable = "index_type = 'BTREE'"
+        if not self._connection.mariadb:
+            usable += " AND is_visible = 'YES'"
+        elif self._connection.version >= (10, 6):
+            usable += " AND ignored = 'NO'"
+        indexes = self._about(
+            names,
+            "statistics",
+            f"index_name, seq_in_index, column_name, sub_part, collation, {usable}",
+            "non_unique = 0",
+        )
+        checks: dict[TableName, list[Any]] = defaultdict(list)
+        if self._connection.mariadb:
+            checks = self._about(
+                names, "check_constraints", "check_clause", database="constraint_schema"
+            )
+        return [
+            self._shape(name, engine, kind, columns[name], indexes[name], checks[name])
+            for name, ((engine, kind),) in sorted(tables.items())
+            if kind in ("BASE TABLE", "SYSTEM VERSIONED") and columns[name]
+        ]
+
+    def definition(self, database: str, table: str) -> str | None:
+        """The CREATE TABLE statement, less its counter; None if there is no such table."""
+        try:
+            text = self._connection.query(f"SHOW CREATE TABLE {quote(database, table)}")[0][1]
+        except Refused as refusal:
+            if refusal.code in NO_SUCH_TABLE:
+                return None
+            raise
+        return re.sub(r" AUTO_INCREMENT=\d+", "", text)
+
+    def logs_cascades(self) -> bool:
+        """Whether the rows that foreign keys change appear in the log."""
+        name = "innodb_native_foreign_keys"
+        return self._connection.variables(name).get(name) == "OFF"
+
+    def cascades(self) -> list[Cascade]:
+        """Every foreign key that changes rows, captured or not: a chain may cross either."""
+        keys = defaultdict(list)
+        for database, table, name, *link in self._connection.query(
+            "SELECT table_schema, table_name, constraint_name, ordinal_position, column_name,"
+            " referenced_column_name, referenced_table_schema, referenced_table_name"
+            " FROM information_schema.key_column_usage WHERE referenced_table_name IS NOT NULL"
+        ):
+            keys[database, table, name].append(link)
+        found = []
+        for database, table, name, *rules in self._rules(keys):
+            on_delete, on_update = (rule if rule in _ACTING_RULES else None for rule in rules)
+            if (on_delete or on_update) and (links := sorted(keys[database, table, name])):
+                _, own, theirs, *_ = zip(*links, strict=True)
+                child, parent = f"{database}.{table}", ".".join(links[0][3:])
+                found.append(Cascade(name, child, own, parent, theirs, on_delete, on_update))
+        return found
+
+    def _rules(self, keys: Collection[tuple[str, str, str]]) -> Iterator[tuple[Any, ...]]:
+        if not self._connection.mariadb:
+            yield from self._connection.query(
+                "SELECT constraint_schema, table_name, constraint_name, delete_rule, update_rule"
+                " FROM information_schema.referential_constraints"
+            )
+            return
+        # MariaDB hides referential_constraints from an account that can only read.
+        for database, table, name in list(keys):
+            line = f"^  CONSTRAINT {re.escape(quote(name))} FOREIGN KEY .*\\){_RULES}"
+            if rules := re.search(line, self.definition(database, table) or "", re.MULTILINE):
+                yield database, table, name, *rules.groups()
+
+    def _about(
+        self,
+        names: Collection[TableName],
+        view: str,
+        columns: str,
+        condition: str = "TRUE",
+        database: str = "table_schema",
+    ) -> dict[TableName, list[Any]]:
+        wanted = set(names)
+        where, args = f"{database} IN %s", [tuple({name[0] for name in wanted})]
+        if len(wanted) <= _FEW_TABLES:
+            where += " AND table_name IN %s"
+            args.append(tuple({name[1] for name in wanted}))
+        # MariaDB opens every table unless it is given the names with `=`.
+        if len(wanted) == 1:
+            where = where.replace(" IN ", " = ")
+        found = defaultdict(list)
+        for row in self._connection.query(
+            f"SELECT {database}, table_name, {columns} FROM information_schema.{view}"
+            f" WHERE {where} AND {condition}",
+            args,
+        ):
+            if row[:2] in wanted:  # the server may have ignored case
+                found[row[:2]].append(row[2:])
+        return found
+
+    def _shape(
+        self,
+        name: TableName,
+        engine: str | None,
+        kind: str,
+        columns: list[Any],
+        indexes: list[Any],
+        checks: list[Any],
+    ) -> Shape:
+        tests = (_JSON_CHECK.fullmatch(clause) for (clause,) in checks)
+        json = {test[1].replace("``", "`") for test in tests if test}
+        fields = {row[1]: _field(row, row[1] in json) for row in sorted(columns)}
+        unique = _indexes(indexes)
+        marked = {row[1] for row in columns if row[2] == "PRI"}
+        primary = next((index for index in unique if index.name == "PRIMARY"), None)
+        primary = primary or next((i for i in unique if set(i.columns) == marked), None)
+        full_name = ".".join(name)
+        key = self._settings.key_of(full_name, primary.columns if primary else ())
+        table = Table(full_name, key, tuple(field.column for field in fields.values()), name[0])
+        return Shape(table, fields, primary, unique, engine or "", kind)
+
+
+def _field(row: tuple[Any, ...], holds_json: bool) -> Field:
+    _, name, _, native, declared, nullable, size, scale, charset, collation = row
+    if native == "geomcollection":
+        native = "geometrycollection"
+    elif native == "longtext" and holds_json:
+        native = "json"
+    column = describe_column(
+        name, native, nullable == "YES", size=size, scale=scale, unsigned="unsigned" in declared
+    )
+    return Field(column, declared, charset, collation)
+
+
+def _indexes(rows: list[Any]) -> list[Index]:
+    grouped = defaultdict(list)
+    for name, *part in rows:
+        grouped[name].append(part)
+    return [
+        Index(
+            name,
+            tuple(Part(column, size, order == "D") for _, column, size, order, _ in sorted(parts)),
+            bool(parts[0][-1]),
+        )
+        for name, parts in grouped.items()
+        if all(part[1] for part in parts)  # not on an expression
+    ]
