@@ -73,6 +73,8 @@ Secret = Annotated[str, Meta(extra={"parse": protect})]
 Url = Annotated[str, Meta(extra={"parse": parse_url})]
 #: A path, made absolute from the config file's folder; "-" and URLs are left as they are.
 Location = Annotated[str, Meta(extra={"location": True})]
+#: A SQLAlchemy URL; the path of a SQLite file is made absolute from the config file's folder.
+DatabaseUrl = Annotated[str, Meta(extra={"parse": parse_url, "location": True})]
 Count = Annotated[int, Meta(ge=1)]
 
 
