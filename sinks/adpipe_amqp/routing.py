@@ -1,0 +1,143 @@
+"""From messages to what is published: routing keys, partitions and packing. Free of I/O."""
+
+import hashlib
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import groupby
+from operator import attrgetter
+from string import Formatter
+from typing import Any
+
+import msgspec
+
+from adpipe import Message
+from adpipe.plugin import Rejection, encode, open_format
+from adpipe_amqp.settings import KEY_FIELDS, SHORT_STRING, AmqpSettings
+from adpipe_amqp.topology import ALL_PARTITIONS, partition_header
+
+JSON, JSON_LINES = "application/json", "application/x-ndjson"
+_PACK_BYTES = 256 << 10
+
+#: Exchange, routing key, headers, and whether a queue must take the message.
+Route = tuple[str, str, dict[str, Any] | None, bool]
+
+
+class Publish(msgspec.Struct, gc=False):
+    """One AMQP message."""
+
+    route: Route
+    body: bytes
+    content_type: str
+    #: Of the first message in `body`.
+    id: str
+    seq: int
+
+
+class Router:
+    def __init__(self, settings: AmqpSettings, pipeline: str) -> None:
+        self._settings = settings
+        self._pipeline = pipeline
+        self._format = open_format(settings, pipeline)
+        self._partitions = {q.partitions for q in settings.full_queues.values() if q.partitions}
+        self._route = lru_cache(maxsize=1 << 14)(self._make_route)
+
+    def plan(self, messages: Sequence[Message]) -> tuple[list[Publish], list[Rejection]]:
+        """What to publish, in order of `seq`, and the messages that are too large."""
+        formatted = self._format.apply(messages)
+        stream = self._settings.stream
+        limit = self._settings.max_message_size
+        rejections = []
+        carried = (*messages, *formatted) if stream else formatted
+        if too_large := {m.seq: len(m.body) for m in carried if len(m.body) > limit}:
+            rejections = [
+                Rejection(m, f"its {too_large[m.seq]} bytes exceed max_message_size ({limit})")
+                for m in messages
+                if m.seq in too_large
+            ]
+            messages = [m for m in messages if m.seq not in too_large]
+            formatted = [m for m in formatted if m.seq not in too_large]
+
+        publishes = []
+        for route, run in groupby(formatted, self._route_of):
+            publishes += self._wrap(route, run)
+        if stream:
+            # Always in adpipe's own format, which is the one that `recover` reads.
+            publishes += self._wrap(stream_route(stream.name), messages)
+            publishes.sort(key=attrgetter("seq"))
+        return publishes, rejections
+
+    def _wrap(self, route: Route, messages: Iterable[Message]) -> list[Publish]:
+        if not self._settings.pack:
+            return [Publish(route, m.body, JSON, m.id, m.seq) for m in messages]
+        return [
+            Publish(route, b"\n".join([m.body for m in pack]), JSON_LINES, pack[0].id, pack[0].seq)
+            for pack in self._packs(messages)
+        ]
+
+    def _packs(self, messages: Iterable[Message]) -> Iterator[list[Message]]:
+        most = self._settings.pack_size
+        room = min(_PACK_BYTES, self._settings.max_message_size)
+        pack: list[Message] = []
+        size = 0
+        for message in messages:
+            size += len(message.body) + 1
+            if pack and (size > room or len(pack) == most):
+                yield pack
+                pack, size = [], len(message.body) + 1
+            pack.append(message)
+        if pack:
+            yield pack
+
+    def _route_of(self, message: Message) -> Route:
+        table = message.event.schema
+        route = self._route(message.topic, message.op, table.name, table.database)
+        if not self._partitions:
+            return route
+        return route[0], route[1], self._partition(message), route[3]
+
+    def _partition(self, message: Message) -> dict[str, Any]:
+        if message.op == "truncate":
+            return {ALL_PARTITIONS: True}
+        key = message.key
+        spread = zlib.crc32(encode([key[name] for name in sorted(key)] if key else message.topic))
+        return {partition_header(count): spread % count for count in self._partitions}
+
+    def _make_route(self, topic: str, op: str, table: str, database: str | None) -> Route:
+        if database is None:
+            short, whole = table, table
+        else:
+            short = _one_word(table[len(database) + 1 :])
+            whole = f"{_one_word(database)}.{short}"
+        # A handler's own topic keeps its dots, which are there to be bound by.
+        values = (whole if topic == table else topic, op, self._pipeline)
+        fields = dict(zip(KEY_FIELDS, (*values, _one_word(database or ""), short), strict=True))
+        key = _fill(self._settings.routing_key, fields)
+        return self._settings.full_exchange.name, key, None, self._settings.must_be_routed
+
+
+def stream_route(name: str) -> Route:
+    return "", name, None, True
+
+
+def _one_word(name: str) -> str:
+    return name.replace("%", "%25").replace(".", "%2E")
+
+
+def _fill(template: str, fields: dict[str, str]) -> str:
+    """The routing key, with its longest fields shortened until it fits."""
+    used = [field for _, field, _, _ in Formatter().parse(template) if field]
+    room = min(SHORT_STRING, max((len(fields[field].encode()) for field in used), default=0))
+    while True:
+        key = template.format_map({field: shorten(fields[field], room) for field in used})
+        if len(key.encode()) <= SHORT_STRING:
+            return key
+        room -= 1
+
+
+def shorten(text: str, room: int = SHORT_STRING) -> str:
+    """`text` in at most `room` bytes: if it is longer, its start, `~` and a hash of the whole."""
+    whole = text.encode()
+    if len(whole) <= room:
+        return text
+    return f"{whole[: room - 17].decode(errors='ignore')}~{hashlib.sha256(whole).hexdigest()[:16]}"
