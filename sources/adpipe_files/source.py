@@ -1,0 +1,184 @@
+"""The files source: turns what has settled into events, and moves the manifest with them."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, suppress
+from datetime import UTC, datetime
+
+from adpipe import Event
+from adpipe.plugin import (
+    AdpipeError,
+    Batch,
+    Finding,
+    Place,
+    Position,
+    Source,
+    SourceContext,
+    Store,
+    Unavailable,
+    overwritten,
+)
+from adpipe_files.changes import Changes, Settled
+from adpipe_files.checks import findings
+from adpipe_files.folder import Folder, Unreadable
+from adpipe_files.hints import Hints
+from adpipe_files.manifest import Entry, Manifest, paired
+from adpipe_files.position import FolderPosition
+from adpipe_files.rows import Version, same_row
+from adpipe_files.scanner import BATCH_BYTES, FolderScanner
+from adpipe_files.settings import FilesSettings
+
+#: Seconds between signs of life, and the longest that a batch is worked on.
+_PULSE = 0.25
+
+
+class FilesSource(Source[FilesSettings]):
+    Settings = FilesSettings
+    schemes = ("file",)
+    replays = False
+
+    def __init__(self, settings: FilesSettings, context: SourceContext) -> None:
+        super().__init__(settings, context)
+        self._schema = settings.schema
+        self._resources = ExitStack()
+        self._hints: Hints | None = None
+        self._next_pulse = 0.0
+        self._watermark: float | None = None
+
+    def locate(self, start: str | Mapping[str, str]) -> Position:
+        try:
+            Folder(self.settings).close()
+        except Unavailable as error:  # with no checkpoint yet, it is most likely a slip in `path`
+            raise AdpipeError(error.problem, "Create or mount it, or correct `path`.") from error
+        return FolderPosition.starting(start).at(0)
+
+    def open(self, position: Position, store: Store) -> None:
+        self._start = start = FolderPosition.load(position)
+        self._folder = self._resources.enter_context(closing(Folder(self.settings)))
+        self._manifest = manifest = Manifest(store)
+        self._refuse_bare_mount_point()
+        if self.settings.poll is None:
+            self._hints = Hints(self._folder.real_path)
+            self._resources.callback(self._hints.stop)
+            self._hints.start()
+        resuming = manifest.head.epoch == start.epoch
+        manifest.recover(start.done if resuming else 0)
+        manifest.rewrite(() if resuming else self._adopt(), start.epoch, self._folder.device)
+        self._changes = Changes(self.settings, self._folder, manifest, self._hints)
+
+    def read(self, limit: int, timeout: float) -> Batch:
+        deadline = time.monotonic() + timeout
+        while True:
+            self._confirm()
+            pulse = time.monotonic() >= self._next_pulse
+            if pulse:
+                self._next_pulse = time.monotonic() + _PULSE
+                for path in self._manifest.take_notes():
+                    self._changes.suspect(path, self._watermark or 0.0)
+            self._changes.gather()
+            events = list(self._events(limit))
+            self._confirm()
+            writes = self._manifest.seal()
+            if pulse and (watermark := self._changes.watermark()):
+                self._watermark = max(watermark, self._watermark or 0.0)
+            left = min(deadline, self._next_pulse) - time.monotonic()
+            if writes or pulse or time.monotonic() >= deadline:
+                position = self._start.at(self._manifest.issued)
+                return Batch(events, position, watermark=self._watermark, writes=writes)
+            self._changes.wait(left)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def scanner(self) -> FolderScanner:
+        return FolderScanner(self.settings, self.context)
+
+    def check(self, position: Position | None) -> Iterable[Finding]:
+        if position is not None:
+            FolderPosition.load(position)
+        return findings(self.settings, self.context)
+
+    def skips(self, current: Position, new: Position) -> bool:
+        return current != new and FolderPosition.load(new).since is not None
+
+    def describe(self, position: Position) -> str:
+        place = FolderPosition.load(position)
+        if place.done:
+            return f"change {place.done}"
+        if place.since is None:
+            return "before every file"
+        return f"files changed after {datetime.fromtimestamp(place.since, UTC):%F %T} UTC"
+
+    def _confirm(self) -> None:
+        self._folder.confirm()
+        if self._hints:
+            self._hints.confirm()
+
+    def _refuse_bare_mount_point(self) -> None:
+        moved = self._manifest.head.device != self._folder.device
+        if moved and self._folder.is_empty() and next(self._manifest.entries(), None):
+            raise Unavailable(
+                f"The folder {self.settings.root} is empty and on another filesystem than before.",
+                "Mount its filesystem. If all its files are truly gone, put anything in it.",
+            )
+
+    def _adopt(self) -> Iterator[tuple[bytes, Entry]]:
+        """The entries for a new start: files from before it count as known, and are read later."""
+        since = self._start.since
+        for path, entry in paired(self._folder.paths(), self._manifest.entries()):
+            stamp = None
+            if since is not None and self._folder.wants(path):
+                with suppress(Unreadable):
+                    stamp = self._folder.stamp(path)
+            if since is not None and stamp and stamp.changed_at <= since:
+                unchanged = entry and entry.version.stamp == stamp
+                yield path, Entry(entry.version if entry and unchanged else Version(stamp, None))
+            elif entry:
+                yield path, Entry(entry.version, doubt=True, new=True)
+
+    def _events(self, limit: int) -> Iterator[Event]:
+        captured = self.context.captures(self.settings.table)
+        count = size = 0
+        for settled in self._changes.settled(time.monotonic() + _PULSE):
+            path, entry, reading = settled
+            unchanged = entry and reading and same_row(entry.version, reading.version)
+            if not captured or (entry and unchanged and not entry.doubt):
+                self._manifest.put(path, reading and Entry(reading.version))
+                continue
+            event = self._event(settled)
+            yield event
+            count += 1
+            size += len(event.row.get("content") or "")
+            if count >= limit or size >= BATCH_BYTES:
+                return
+
+    def _event(self, settled: Settled) -> Event:
+        path, entry, reading = settled
+        old = changed = None
+        if reading is None:
+            assert entry
+            op, version, row = "delete", entry.version, entry.version.row(path)
+            if self.settings.content != "none":
+                row["content"] = None
+        elif entry is None or entry.new:
+            op, (version, row) = "write", reading
+        else:
+            op, (version, row) = "update", reading
+            old = entry.version.row(path)
+            changed = overwritten(old, version.row(path))
+            if self.settings.content != "none":
+                # Earlier content is not kept, but the digest tells whether it changed.
+                old["content"] = None if "sha256" in changed else row["content"]
+                changed |= {"content": None} if "sha256" in changed else {}
+        earlier = entry and entry.unconfirmed
+        again = earlier and same_row(
+            None if earlier.deleted else earlier.version, reading and reading.version
+        )
+        record = self._manifest.record(
+            path, version, reading is None, earlier.id if earlier and again else None
+        )
+        origin = Place(self._start.at(record.number), {"type": "files", "change": record.number})
+        return Event(
+            op, self._schema.name, {"path": row["path"]}, row, old, changed, record.id,
+            datetime.now(UTC), origin, 0, self._schema,
+        )  # fmt: skip
