@@ -1,7 +1,6 @@
 """From messages to what is published: routing keys, partitions and packing. Free of I/O."""
 
 import hashlib
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
@@ -100,7 +99,8 @@ class Router:
         if message.op == "truncate":
             return {ALL_PARTITIONS: True}
         key = message.key
-        spread = zlib.crc32(encode([key[name] for name in sorted(key)] if key else message.topic))
+        identity = encode([key[name] for name in sorted(key)] if key else message.topic)
+        spread = int.from_bytes(hashlib.sha256(identity).digest()[:4], "big")
         return {partition_header(count): spread % count for count in self._partitions}
 
     def _make_route(self, topic: str, op: str, table: str, database: str | None) -> Route:

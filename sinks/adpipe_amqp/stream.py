@@ -39,7 +39,7 @@ class Delivery(NamedTuple):
 class Subscription:
     """A consumer on a channel of its own. `start` is an offset, "first", "last" or "next"."""
 
-    def __init__(self, link: Link, stream: str, start: int | str, prefetch: int = _PREFETCH):
+    def __init__(self, link: Link, stream: str, start: int | str, prefetch: int | None = None):
         self.channel = channel = link.channel()
         self._arrived: queue.SimpleQueue[Delivery | AdpipeError] = queue.SimpleQueue()
         self._unacked = 0
@@ -48,7 +48,7 @@ class Subscription:
             lambda: channel.raw.add_on_cancel_callback(lambda _: self._arrived.put(cancelled))
         )
         channel.closed.add_done_callback(lambda closed: self._arrived.put(closed.result()))
-        channel.call("basic_qos", prefetch_count=prefetch)
+        channel.call("basic_qos", prefetch_count=prefetch or _PREFETCH)
         channel.call(
             "basic_consume", stream, self._on_message, arguments={"x-stream-offset": start}
         )
