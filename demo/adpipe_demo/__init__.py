@@ -1,0 +1,1 @@
+"""`adpipe demo`: the whole job on real servers, with nothing to set up."""
