@@ -85,7 +85,7 @@ def _unverified() -> ssl.SSLContext:
     return context
 
 
-class _Driver(pymysql.Connection):  # type: ignore[type-arg]
+class _Driver(pymysql.Connection):
     def _create_ssl_ctx(self, given: Any) -> ssl.SSLContext:
         # With no `tls`, PyMySQL would load the system's authorities on each connect, unused.
         return given if isinstance(given, ssl.SSLContext) else _unverified()
@@ -163,10 +163,25 @@ class Connection:
         """Those of the named global variables that this server has."""
         return dict(self.query("SHOW GLOBAL VARIABLES WHERE Variable_name IN %s", [names]))
 
+    def identity(self) -> str:
+        """What tells this server's log from another's."""
+        return str(self.server_id if self.mariadb else self.value("SELECT @@server_uuid"))
+
+    def has_gtids(self) -> bool:
+        return self.mariadb or self.value("SELECT @@gtid_mode") == "ON"
+
+    def _log_status(self) -> list[tuple[Any, ...]]:
+        renamed = not self.mariadb and self.version >= (8, 2)
+        return self.query("SHOW BINARY LOG STATUS" if renamed else "SHOW MASTER STATUS")
+
+    def log_filters(self) -> tuple[set[str], set[str]]:
+        """The only databases that are logged, if any are named, and those that never are."""
+        only, never = next((row[2:4] for row in self._log_status()), ("", ""))
+        return set(only.split(",")) - {""}, set(never.split(",")) - {""}
+
     def log_end(self) -> LogEnd:
         """Where the binary log ends now."""
-        renamed = not self.mariadb and self.version >= (8, 2)
-        status = self.query("SHOW BINARY LOG STATUS" if renamed else "SHOW MASTER STATUS")
+        status = self._log_status()
         if not status:
             raise AdpipeError(
                 f"{self} writes no binary log.", "`adpipe doctor` prints the settings it needs."
