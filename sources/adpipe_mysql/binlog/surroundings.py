@@ -1,0 +1,51 @@
+"""What the decoder needs from outside: everything that takes a server, a disk or a setting."""
+
+from collections.abc import Iterable
+from typing import IO, NamedTuple, Protocol
+
+from adpipe.plugin import Table
+from adpipe_mysql.binlog.control import Query
+from adpipe_mysql.binlog.held import Held
+from adpipe_mysql.binlog.rows import Plan, Stale
+
+
+class Notice(NamedTuple):
+    """A statement's "truncate" or "schema" event for one table; `schema` is None if unwanted."""
+
+    op: str
+    schema: Table | None
+    statement: str
+
+
+class Outcome(NamedTuple):
+    stale: list[Stale]
+    notices: list[Notice]
+    #: It is a CREATE TABLE ... SELECT, whose rows follow.
+    begins: bool = False
+
+
+class Tables(Protocol):
+    #: The plans at hand, by their table map less the table's id.
+    plans: dict[bytes, Plan | None]
+
+    def plan(self, table_map: bytes) -> Plan | None:
+        """None for a table that is of no interest, and whose rows cannot even be counted."""
+
+    def statement(self, query: Query) -> Outcome: ...
+
+    def everything(self, reason: str) -> list[Stale]:
+        """A mark for each captured table."""
+
+
+class Vault(Protocol):
+    """Keeps the events of prepared XA transactions."""
+
+    def spool(self) -> IO[bytes]:
+        """A new temporary file."""
+
+    def keep(self, xid: str, name: str, held: Held) -> None: ...
+
+    def fetch(self, xid: str, name: str | None, file: str, offset: int) -> Iterable[bytes] | None:
+        """The events that the commit at `file` and `offset` decides; None if they are lost."""
+
+    def forget(self, name: str) -> None: ...

@@ -1,0 +1,192 @@
+"""The MySQL and MariaDB source: one session that receives the log, and one that asks questions."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, closing
+from functools import cache
+
+from adpipe.plugin import (
+    AdpipeError,
+    Batch,
+    Finding,
+    Position,
+    Scanner,
+    Source,
+    SourceContext,
+    Store,
+    Unavailable,
+)
+from adpipe_mysql import checks, doctor
+from adpipe_mysql.binlog import decoder
+from adpipe_mysql.binlog.packets import Ended
+from adpipe_mysql.connection import connect
+from adpipe_mysql.dump import Dump, unused_server_id
+from adpipe_mysql.position import BinlogPosition, file_order
+from adpipe_mysql.resume import resumable
+from adpipe_mysql.scanner import MySQLScanner
+from adpipe_mysql.settings import SCHEMES, MySQLSettings
+from adpipe_mysql.survey import Survey
+from adpipe_mysql.tables import LiveTables
+from adpipe_mysql.vault import StoredVault
+
+log = logging.getLogger("adpipe.mysql")
+
+#: Whether the decoder runs as C.
+COMPILED = not decoder.__file__.endswith((".py", ".pyc"))
+_PROBE_INTERVAL = 1.0
+_MAX_PROBES = 1024
+_BLOCKS_A_BATCH = 8
+
+
+@cache
+def _warn_if_slow() -> None:
+    if not COMPILED:
+        log.warning(
+            "The MySQL decoder is not compiled, so it is several times slower. "
+            "Install a C compiler and Python's headers, then reinstall adpipe."
+        )
+
+
+class MySQLSource(Source[MySQLSettings]):
+    Settings = MySQLSettings
+    schemes = SCHEMES
+
+    def __init__(self, settings: MySQLSettings, context: SourceContext) -> None:
+        super().__init__(settings, context)
+        self._resources = ExitStack()
+        self._writes: dict[bytes, bytes | None] = {}
+        #: Where the log ended, and a time just before that was asked.
+        self._probes: deque[tuple[tuple[int, int], float]] = deque()
+        self._next_probe = 0.0
+        self._caught_up = False
+        #: The decoder has bytes that it has not got to.
+        self._unfinished = False
+        self._has_standby = len(settings.login().addresses) > 1
+        self._fault: AdpipeError | None = None
+
+    def locate(self, start: str | Mapping[str, str]) -> Position:
+        with connect(self.settings) as connection:
+            checks.require(connection)
+            return Survey(connection, self.settings).locate(start).dump()
+
+    def open(self, position: Position, store: Store) -> None:
+        _warn_if_slow()
+        start, settings = BinlogPosition.load(position), self.settings
+        self._connection = connection = self._resources.enter_context(connect(settings))
+        checks.require(connection)
+        server_id = self._server_id()
+        start = resumable(connection, start)
+        self._tables = LiveTables(connection, settings, self.context.captures, store, self._writes)
+        search = Survey(connection, settings).prepare_of
+        self._vault = StoredVault(store, start.prepared, self._writes, search)
+        self._probe()
+        self._decoder = decoder.Decoder(start, connection.identity(), self._tables, self._vault)
+        self._resources.callback(self._decoder.close)
+        self._dump = Dump(connection, settings, start, server_id, follow=True)
+        self._resources.enter_context(closing(self._dump))
+
+    def read(self, limit: int, timeout: float) -> Batch | None:
+        if self._fault:
+            raise self._fault
+        try:
+            if not self._decode(limit, time.monotonic() + timeout):
+                return None
+        except Ended as ending:
+            self._fault = self._dump.explain(ending)
+        except AdpipeError as error:
+            self._fault = error
+        # A fault waits for the next call, so that what came before it is delivered.
+        batch = self._decoder.take()
+        self._vault.save()
+        batch.watermark = self._watermark()
+        if self._writes and batch.boundary:
+            batch.writes = dict(self._writes)
+            self._writes.clear()
+        return batch
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def scanner(self) -> Scanner:
+        return MySQLScanner(self.settings, self.context)
+
+    def check(self, position: Position | None) -> Iterable[Finding]:
+        yield from doctor.findings(self.settings, self.context, position)
+        if not COMPILED:
+            yield Finding(
+                "warning",
+                "The MySQL decoder is not compiled, so it is several times slower.",
+                "Install a C compiler and Python's headers, then reinstall adpipe.",
+            )
+
+    def skips(self, current: Position, new: Position) -> bool:
+        here, there = BinlogPosition.load(current), BinlogPosition.load(new)
+        ours, theirs = here.whole(), there.whole()
+        if ours is not None and theirs is not None and here.mariadb == there.mariadb:
+            if theirs.minus(ours):
+                return True
+            begun = there.seen()
+            behind = there.within == here.within and there.done <= here.done
+            return bool(begun and begun.minus(ours)) and not behind
+        if here.server != there.server or not here.file or not there.file:
+            return True
+        if here.file == there.file and here.created and there.created not in (0, here.created):
+            return True
+        ahead = (file_order(there.file, there.offset), there.done)
+        return ahead > (file_order(here.file, here.offset), here.done)
+
+    def describe(self, position: Position) -> str:
+        return str(BinlogPosition.load(position))
+
+    def _server_id(self) -> int:
+        chosen = self.settings.server_id
+        if chosen is None or getattr(self.context, "beside", False):
+            return unused_server_id()
+        if chosen == self._connection.server_id:
+            raise AdpipeError(
+                f"The source's server id {chosen} is that of {self._connection} itself.",
+                "Give the source a `server_id` that nothing else has, or remove that setting.",
+            )
+        return chosen
+
+    def _decode(self, limit: int, deadline: float) -> bool:
+        """Decode what has arrived, or else what arrives first. False if nothing did."""
+        heard, blocks = self._unfinished, 0
+        while True:
+            now = time.monotonic()
+            if now >= self._next_probe:
+                self._probe()
+            self._unfinished = self._decoder.advance(limit)
+            if self._unfinished or blocks == _BLOCKS_A_BATCH:
+                return True
+            heard = heard or self._passed_a_probe()
+            if block := self._dump.receive(0 if heard else min(deadline, self._next_probe) - now):
+                self._decoder.feed(block)
+                heard, blocks = True, blocks + 1
+            elif heard or time.monotonic() >= deadline:
+                return heard
+
+    def _probe(self) -> None:
+        asked = time.time()
+        file, offset, _ = self._connection.log_end()
+        if len(self._probes) >= _MAX_PROBES:  # far behind, so fewer will do
+            self._probes = deque(list(self._probes)[::2])
+        self._probes.append((file_order(file, offset), asked))
+        self._next_probe = time.monotonic() + _PROBE_INTERVAL
+        if self._has_standby and not self._connection.writable():
+            raise Unavailable(f"{self._connection} is now read-only, so it is not the primary.")
+
+    def _passed_a_probe(self) -> bool:
+        reached = file_order(self._decoder.stretch.file, self._decoder.boundary)
+        return bool(self._probes) and self._probes[0][0] <= reached
+
+    def _watermark(self) -> float | None:
+        watermark = None
+        while self._passed_a_probe():
+            watermark = self._probes.popleft()[1]
+        if watermark and not self._caught_up:
+            self._caught_up = True
+            self._tables.caught_up()
+        return watermark

@@ -1,0 +1,263 @@
+"""What a logged statement does to tables and their rows.
+
+Nothing here is needed to decode a row. Where a statement is in doubt, its tables are called stale.
+"""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from adpipe_mysql.binlog.rows import Stale
+from adpipe_mysql.catalog import Cascade
+from adpipe_mysql.sql import NotUnderstood, TableName, Words, tokens
+
+# The tables that gh-ost and pt-online-schema-change make and remove.
+_SCRATCH = re.compile(r"_.+_(?:gho|ghc|ghk|del)|_+.+_(?:new|old)", re.DOTALL)
+_HARMLESS_VERBS = ("GRANT", "REVOKE", "FLUSH", "ANALYZE", "OPTIMIZE", "SET", "INSTALL", "UNINSTALL")
+_OTHER_OBJECTS = (
+    "DATABASE", "SCHEMA", "USER", "ROLE", "VIEW", "TRIGGER", "PROCEDURE", "FUNCTION", "EVENT",
+    "DEFINER", "ALGORITHM", "SQL SECURITY", "AGGREGATE", "TABLESPACE", "UNDO", "LOGFILE", "SERVER",
+    "INSTANCE", "RESOURCE", "SPATIAL REFERENCE", "PACKAGE", "LIBRARY", "SEQUENCE", "TEMPORARY",
+    "JSON", "MASKING",
+)  # fmt: skip
+_CONSTRAINTS = ("CONSTRAINT", "PRIMARY KEY", "FOREIGN KEY", "UNIQUE", "CHECK")
+_INDEXES = ("INDEX", "KEY", "FULLTEXT", "SPATIAL", "VECTOR INDEX", "VECTOR KEY", "PERIOD FOR")
+_HARMLESS_CLAUSES = (
+    "ALGORITHM", "LOCK", "FORCE", "ALTER", "ORDER BY", "DISABLE KEYS", "ENABLE KEYS", "ENGINE",
+    "COMMENT", "AUTO_INCREMENT", "DEFAULT", "CHARACTER SET", "CHARSET", "COLLATE", "ROW_FORMAT",
+    "KEY_BLOCK_SIZE", "STATS_PERSISTENT", "STATS_AUTO_RECALC", "STATS_SAMPLE_PAGES", "TABLESPACE",
+    "COMPRESSION", "ENCRYPTION", "MAX_ROWS", "MIN_ROWS", "AVG_ROW_LENGTH", "PACK_KEYS", "CHECKSUM",
+    "PAGE_COMPRESSED", "AUTOEXTEND_SIZE", "WITH VALIDATION", "WITHOUT VALIDATION", "PARTITION BY",
+    "REMOVE PARTITIONING", "RENAME INDEX", "RENAME KEY", "SECONDARY_ENGINE",
+)  # fmt: skip
+_HARMLESS_PARTITIONING = tuple(
+    f"{verb} PARTITION"
+    for verb in ("ADD", "COALESCE", "REORGANIZE", "ANALYZE", "CHECK", "OPTIMIZE", "REBUILD")
+)
+_FILLING = ("NOT NULL", "DEFAULT", "AS", "AUTO_INCREMENT", "SERIAL", "KEY")
+_RULES = ("CASCADE", "SET NULL", "SET DEFAULT")
+
+
+@dataclass
+class Effects:
+    #: "truncate" or "schema", for each table in the statement's order.
+    notices: list[tuple[str, TableName]] = field(default_factory=list)
+    stale: list[Stale] = field(default_factory=list)
+    #: In order: (None, new) for a table made, (old, None) for one dropped, else a rename.
+    moves: list[tuple[TableName | None, TableName | None]] = field(default_factory=list)
+    foreign_keys: list[Cascade] = field(default_factory=list)
+    #: The child table, and the name of the constraint.
+    dropped_keys: list[tuple[str, str]] = field(default_factory=list)
+    #: Tables whose rows the statement itself changed, and whether it only added some.
+    written: list[tuple[TableName, bool]] = field(default_factory=list)
+    #: It may have changed any table.
+    anything: bool = False
+    understood: bool = True
+    begins: bool = False
+
+    def alter(self, table: TableName, reason: str | None = None, vanished: bool = False) -> None:
+        if ("schema", table) not in self.notices:
+            self.notices.append(("schema", table))
+        if reason:
+            self.stale.append(Stale(".".join(table), reason, vanished))
+
+    def move(self, old: TableName, new: TableName | None) -> None:
+        self.moves.append((old, new))
+        if _SCRATCH.fullmatch(old[1]):  # not worth a mark that outlives it
+            self.notices.append(("truncate", old))
+            self.alter(old)
+        elif new is None:
+            self.alter(old, "the table was dropped", True)
+        else:
+            self.alter(old, f"the table was renamed to {'.'.join(new)}", True)
+        if new is not None:
+            reason = f"{'.'.join(old)} was renamed into its place"
+            self.alter(new, None if _SCRATCH.fullmatch(new[1]) else reason, True)
+
+
+def effects(
+    text: str, database: str, sql_mode: int, lower: bool, known: Collection[TableName]
+) -> Effects:
+    """`known` are the tables that exist; `lower` is whether the server folds their names."""
+    found = Effects()
+    try:
+        _statement(Words(tokens(text, sql_mode), database, lower), found, known)
+    except NotUnderstood:
+        found.understood = False
+        for table in Words(tokens(text, sql_mode), database, lower).tables():
+            if table in known and ("schema", table) not in found.notices:
+                found.alter(table, "a statement that adpipe does not understand names it", True)
+    return found
+
+
+def _statement(words: Words, found: Effects, known: Collection[TableName]) -> None:
+    while words.skip("SET STATEMENT"):
+        words.until("FOR")
+        words.next()
+    verb = words.next().word
+    if verb in ("CREATE", "ALTER", "DROP", "RENAME"):
+        _definition(verb, words, found, known)
+    elif verb == "TRUNCATE":
+        words.skip("TABLE")
+        found.notices.append(("truncate", words.table()))
+    elif verb in ("INSERT", "REPLACE", "LOAD"):
+        if verb == "LOAD":
+            words.find("INTO TABLE")
+        words.skip_all("LOW_PRIORITY", "DELAYED", "HIGH_PRIORITY", "IGNORE", "INTO")
+        table = words.table()
+        found.written.append((table, verb == "INSERT" and not words.find("ON DUPLICATE")))
+    elif verb in ("UPDATE", "DELETE", "WITH"):
+        named = dict.fromkeys(words.until("SET", "WHERE").tables())
+        found.written += [(table, False) for table in named if table in known]
+    elif verb in ("SELECT", "DO", "CALL"):  # logged only if a routine changed something
+        found.anything = True
+    elif verb and verb not in _HARMLESS_VERBS:
+        raise NotUnderstood
+
+
+def _definition(verb: str, words: Words, found: Effects, known: Collection[TableName]) -> None:
+    options = words.skip_all("OR REPLACE", "ONLINE", "OFFLINE", "IGNORE", "UNIQUE", "FULLTEXT")
+    if words.skip("INDEX", "SPATIAL INDEX", "VECTOR INDEX"):
+        words.skip("IF EXISTS")
+        drops_key = verb == "DROP" and words.name().upper() == "PRIMARY"
+        words.find("ON")
+        found.alter(words.table(), "its primary key changed" if drops_key else None, True)
+    elif (verb == "DROP" or "OR REPLACE" in options) and words.skip("DATABASE", "SCHEMA"):
+        words.skip("IF EXISTS")
+        database = words.folded(words.name())
+        for table in sorted(table for table in known if table[0] == database):
+            found.move(table, None)
+    elif words.skip("TABLE", "TABLES"):
+        optional = words.skip("IF EXISTS", "IF NOT EXISTS")
+        if verb == "CREATE":
+            _create(words, found, "OR REPLACE" in options, known)
+        elif verb == "ALTER":
+            _alter(words, found, "IGNORE" in options)
+        else:
+            for clause in words.clauses():
+                table = clause.table()
+                if verb == "RENAME":
+                    clause.find("TO")
+                    found.move(table, clause.table())
+                elif table in known or not optional:
+                    found.move(table, None)
+    elif not words.skip(*_OTHER_OBJECTS):
+        raise NotUnderstood
+
+
+def _create(words: Words, found: Effects, replaces: bool, known: Collection[TableName]) -> None:
+    table = words.table()
+    if replaces and table in known:
+        found.move(table, None)
+    found.moves.append((None, table))
+    found.alter(table)
+    if words.peek(1).word != "SELECT" and words.skip("("):
+        for clause in words.clauses():
+            _foreign_key(clause, table, found)
+    ending = words.find("START TRANSACTION", "SELECT", "TABLE", "VALUES ROW")
+    found.begins = ending == "START TRANSACTION"
+    if ending and not found.begins:
+        found.written.append((table, True))
+
+
+def _alter(words: Words, found: Effects, ignores: bool) -> None:
+    table = words.table()
+    found.alter(table, "ALTER IGNORE TABLE may have removed rows" if ignores else None, True)
+    if words.skip("WAIT", "NOWAIT") == "WAIT":
+        words.next()
+    renamed = None
+    for clause in words.clauses():
+        if clause.skip(*_HARMLESS_PARTITIONING, "ORDER BY"):
+            break  # any commas that follow are its own
+        if not clause or clause.skip(*_HARMLESS_CLAUSES):
+            if clause.find("BLACKHOLE"):
+                found.alter(table, "its engine now keeps no rows", True)
+        elif clause.peek(1).word in ("PARTITION", "TABLESPACE") or clause.skip("CONVERT TABLE"):
+            reason = "a partition or tablespace was dropped, emptied or exchanged"
+            found.alter(table, reason, True)
+            if clause.find("WITH TABLE", "TO TABLE"):
+                found.alter(clause.table(), reason, True)
+            break
+        elif clause.skip("ADD"):
+            _add(clause, table, found)
+        elif clause.skip("DROP"):
+            _drop(clause, table, found)
+        elif clause.skip("RENAME COLUMN", "CHANGE", "MODIFY", "CONVERT TO"):
+            # If it is part of the key, the copy's rows are now under keys that are gone.
+            found.alter(table, "a column was renamed or redefined", True)
+        elif clause.skip("RENAME"):
+            clause.skip("TO", "AS", "=")
+            renamed = clause.table()
+        else:
+            found.alter(table, "it was altered in a way that adpipe does not understand", True)
+    if renamed and renamed != table:
+        found.move(table, renamed)
+
+
+def _add(clause: Words, table: TableName, found: Effects) -> None:
+    if clause.skip(*_INDEXES):
+        return
+    clause.skip_all("COLUMN", "IF NOT EXISTS")
+    for part in clause.clauses() if clause.skip("(") else [clause]:
+        head = part.until("REFERENCES") if part.peek().word not in _CONSTRAINT_STARTS else None
+        if head is None:
+            if _foreign_key(part, table, found) == "PRIMARY KEY":
+                found.alter(table, "its primary key changed", True)
+            continue
+        column = head.name()
+        filling = head.find("DEFAULT NULL", *_FILLING)
+        if filling == "DEFAULT NULL":
+            filling = head.find(*_FILLING)
+        if filling or column.upper() == "SYSTEM":
+            rekeyed = filling == "KEY" or bool(head.find("KEY"))
+            reason = f"the new column {column} has a value in the rows that were there"
+            found.alter(table, reason, rekeyed)
+        _references(part, "", (column,), table, found)
+
+
+_CONSTRAINT_STARTS = frozenset(phrase.split()[0] for phrase in _CONSTRAINTS)
+
+
+def _drop(clause: Words, table: TableName, found: Effects) -> None:
+    what = clause.skip(*_CONSTRAINTS, "INDEX", "KEY", "COLUMN")
+    clause.skip("IF EXISTS")
+    name = "PRIMARY" if what == "PRIMARY KEY" else clause.name()
+    if what in ("COLUMN", ""):
+        found.alter(table, f"the column {name} was dropped")
+    elif name.upper() == "PRIMARY":
+        found.alter(table, "its primary key changed", True)
+    elif what in ("FOREIGN KEY", "CONSTRAINT"):
+        found.dropped_keys.append((".".join(table), name))
+
+
+def _foreign_key(clause: Words, table: TableName, found: Effects) -> str:
+    """Note the foreign key that a clause declares, if any. Returns its kind of constraint."""
+    name = ""
+    if clause.skip("CONSTRAINT") and clause.peek().word not in _CONSTRAINT_STARTS:
+        name = clause.name()
+    kind = clause.skip(*_CONSTRAINTS)
+    if kind == "FOREIGN KEY":
+        clause.find("(")
+        _references(clause, name, tuple(part.name() for part in clause.clauses()), table, found)
+    elif not kind and (column := clause.next().name):
+        clause.until("REFERENCES")
+        _references(clause, name, (column,), table, found)
+    return kind
+
+
+def _references(
+    clause: Words, name: str, columns: tuple[str, ...], table: TableName, found: Effects
+) -> None:
+    if not clause.skip("REFERENCES"):
+        return
+    parent = ".".join(clause.table(table[0]))
+    theirs = tuple(part.name() for part in clause.clauses()) if clause.skip("(") else ()
+    rules = {}
+    while change := clause.find("ON DELETE", "ON UPDATE"):
+        rules[change] = clause.skip(*_RULES) or None
+    if any(rules.values()):
+        on_delete, on_update = rules.get("ON DELETE"), rules.get("ON UPDATE")
+        child = ".".join(table)
+        found.foreign_keys.append(
+            Cascade(name, child, columns, parent, theirs, on_delete, on_update)
+        )

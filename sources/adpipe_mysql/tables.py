@@ -1,0 +1,237 @@
+"""The decoder's knowledge of tables: a plan for each table map, and the outcome of statements."""
+
+import logging
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from adpipe.plugin import Column, Store, Table
+from adpipe_mysql.binlog import columns, tablemap
+from adpipe_mysql.binlog.control import Query
+from adpipe_mysql.binlog.fields import Field
+from adpipe_mysql.binlog.rows import Plan, Stale, Unreadable
+from adpipe_mysql.binlog.surroundings import Notice, Outcome
+from adpipe_mysql.cascades import ForeignKeys
+from adpipe_mysql.catalog import SYSTEM_DATABASES, Cascade, Catalog, Shape
+from adpipe_mysql.charsets import Charsets
+from adpipe_mysql.checks import set_globally
+from adpipe_mysql.connection import Connection, quote
+from adpipe_mysql.remembered import Remembered
+from adpipe_mysql.settings import MySQLSettings
+from adpipe_mysql.sql import TableName
+from adpipe_mysql.statements import Effects, effects
+
+log = logging.getLogger("adpipe.mysql")
+
+#: Plans are dropped, to be made again, once their table maps take this many bytes.
+_CACHE_BYTES = 4 << 20
+# Behind MySQL's functional indexes, and MariaDB's unique indexes on long values.
+_HIDDEN = re.compile(r"!hidden!.*![0-9]+![0-9]+", re.DOTALL)
+_HIDDEN_IN_MARIADB = re.compile(r"DB_ROW_HASH_[0-9]+")
+_STATEMENT_FORMAT = "a session logged its changes as statements (binlog_format is not ROW there)"
+
+
+class _Layout(NamedTuple):
+    """What tables of one shape share."""
+
+    fields: list[Field]
+    columns: tuple[Column, ...]
+    primary: tuple[str, ...]
+    #: Of every column in the log; empty if the log does not give them.
+    names: list[str]
+
+
+class LiveTables:
+    def __init__(
+        self, connection: Connection, settings: MySQLSettings, captures: Callable[[str], bool],
+        store: Store, writes: dict[bytes, bytes | None],
+    ) -> None:  # fmt: skip
+        self.plans: dict[bytes, Plan | None] = {}
+        self._layouts: dict[tuple[bytes, bool], _Layout] = {}
+        self._cached_bytes = 0
+        self._connection = connection
+        self._settings = settings
+        self._captures = captures
+        self._charsets = Charsets(connection)
+        self._catalog = Catalog(connection, settings)
+        self._lower = connection.value("SELECT @@lower_case_table_names") != 0
+        self._logs_cascades = self._catalog.logs_cascades()
+        self._warned = self._defined = False
+        self._known = set(self._catalog.names())
+        self._captured = Remembered[TableName](store, b"table/1/", TableName, writes)
+        self._captured |= {name for name in self._known if self._wants(name)}
+        self._known.update(self._captured)
+        self._foreign_keys = ForeignKeys(
+            Remembered[Cascade](store, b"foreign-key/1/", Cascade, writes),
+            self._catalog.cascades(),
+            captures,
+        )
+
+    def caught_up(self) -> None:
+        """The stream has reached where the log ended when this was made."""
+        if self._foreign_keys.caught_up(self._catalog.cascades() if self._defined else None):
+            self.plans.clear()
+
+    def plan(self, table_map: bytes) -> Plan | None:
+        if table_map not in self.plans:
+            self._cached_bytes += len(table_map) + 200
+            if self._cached_bytes > _CACHE_BYTES:
+                self.plans.clear()
+                self._layouts.clear()
+                self._cached_bytes = 0
+            self.plans[table_map] = self._plan(*tablemap.table_name(table_map))
+        return self.plans[table_map]
+
+    def statement(self, query: Query) -> Outcome:
+        text = self._charsets(query.collation).decode(query.text)
+        found = effects(text, query.database, query.sql_mode, self._lower, self._known)
+        stale = [mark for mark in found.stale if self._captures(mark.table)]
+        stale += self._written(found)
+        notices = [
+            Notice(op, self._schema(name, op) if self._wants(name) else None, text)
+            for op, name in found.notices
+        ]
+        for old, new in found.moves:
+            if old is not None:
+                self._known.discard(old)
+                self._captured.discard(old)
+            if new is not None:
+                self._meet(new)
+        if not found.understood:
+            found.foreign_keys += self._catalog.cascades()
+        self._defined = self._defined or bool(found.notices)
+        if self._foreign_keys.follow(found):
+            self.plans.clear()
+        elif self._connection.mariadb and found.notices:  # types can change unseen by a table map
+            touched = {".".join(name) for op, name in found.notices if op == "schema"}
+            for key in [key for key, plan in self.plans.items() if plan and plan.name in touched]:
+                del self.plans[key]
+        # One mark a table: the last reason, which in a swap is the telling one.
+        vanished = {mark.table for mark in stale if mark.vanished}
+        marks = {mark.table: mark._replace(vanished=mark.table in vanished) for mark in stale}
+        return Outcome(list(marks.values()), notices, found.begins)
+
+    def everything(self, reason: str) -> list[Stale]:
+        names = sorted(filter(self._wants, self._captured))
+        return [Stale(".".join(name), reason, True) for name in names]
+
+    def _wants(self, name: TableName) -> bool:
+        return name[0] not in SYSTEM_DATABASES and self._captures(".".join(name))
+
+    def _meet(self, name: TableName) -> None:
+        self._known.add(name)
+        if self._wants(name):
+            self._captured.add(name)
+
+    def _written(self, found: Effects) -> list[Stale]:
+        if (found.written or found.anything) and not self._warned:
+            self._warned = True
+            log.warning(
+                "The binlog shows that %s. The tables that such a statement names are marked "
+                "stale; what its triggers change cannot be known.", _STATEMENT_FORMAT,
+            )  # fmt: skip
+        if found.anything:
+            return self.everything(f"{_STATEMENT_FORMAT}, and called a stored routine")
+        marks = []
+        for name, only_adds in found.written:
+            table = ".".join(name)
+            if self._wants(name):
+                marks.append(Stale(table, _STATEMENT_FORMAT, not only_adds))
+            for cascade in [] if only_adds else self._foreign_keys.of_parent(table, []):
+                marks += [*cascade.on_update, *cascade.on_delete]
+        return marks
+
+    def _schema(self, name: TableName, op: str) -> Table:
+        """A truncate is a message, and sinks ask its table for the key."""
+        table = ".".join(name)
+        if op == "truncate":
+            for plan in reversed(self.plans.values()):
+                if plan and plan.name == table and plan.schema:
+                    return plan.schema
+            for shape in self._catalog.shapes([name]):
+                return shape.table
+        return Table(table, database=name[0])
+
+    def _plan(self, database: str, short_name: str, shape: bytes) -> Plan | None:
+        name, table = (database, short_name), f"{database}.{short_name}"
+        self._meet(name)
+        wanted = self._wants(name)
+        try:
+            layout = self._layouts.get((shape, wanted)) or self._layout(name, shape, wanted)
+        except tablemap.UnknownType as error:
+            if not wanted and not self._foreign_keys.of_parent(table, []):
+                return None
+            raise Unreadable(
+                f"{table} has a column of type {error}, which adpipe does not know.",
+                "Upgrade adpipe, or change the column's type.",
+            ) from None
+        if layout is None:
+            return None
+        cascades = [] if self._logs_cascades else self._foreign_keys.of_parent(table, layout.names)
+        if not wanted:
+            return Plan(table, layout.fields, None, cascades)
+        key = self._settings.key_of(table, layout.primary)
+        if unknown := set(key) - {column.name for column in layout.columns}:
+            raise Unreadable(
+                f"`keys` names {', '.join(sorted(unknown))}, which a row of {table} does not have.",
+                "Name columns that the table had when the change was made.",
+            )
+        return Plan(table, layout.fields, Table(table, key, layout.columns, database), cascades)
+
+    def _layout(self, name: TableName, shape: bytes, wanted: bool) -> _Layout | None:
+        logged = tablemap.parse_shape(shape, self._connection.mariadb)
+        names = [column.name for column in logged.columns] if logged.named else []
+        if wanted and not logged.named:
+            raise Unreadable(
+                f"A change to {'.'.join(name)} was logged without the names of its columns: "
+                "binlog_row_metadata was not FULL at the time.",
+                f"Run: {set_globally(self._connection, 'binlog_row_metadata', 'FULL')}\n"
+                "That mends only what is logged from then on.",
+            )
+        old = any(column.type in columns.OLD_TEMPORALS for column in logged.columns)
+        doubtful = self._connection.mariadb and (old or (wanted and any(map(_vague, logged[0]))))
+        now = next(iter(self._catalog.shapes([name])), None) if doubtful else None
+        if old and not _whole_seconds(logged, now):
+            if not wanted and not self._foreign_keys.of_parent(".".join(name), []):
+                return None
+            raise Unreadable(
+                f"{'.'.join(name)} keeps times in MariaDB's old format, whose size is not logged.",
+                f"With mysql56_temporal_format=ON, run: ALTER TABLE {quote(*name)} FORCE;",
+            )
+        if now and wanted and now.type == "SYSTEM VERSIONED":
+            raise Unreadable(
+                f"{'.'.join(name)} is system-versioned, so its log mixes its history with its rows.",
+                "Leave it out of `tables`.",
+            )
+        fields, described = [], []
+        for column in logged.columns:
+            listed = now.fields.get(column.name) if now else None
+            hidden = _HIDDEN_IN_MARIADB if self._connection.mariadb else _HIDDEN
+            if not wanted or (not listed and hidden.fullmatch(column.name)):
+                fields.append(columns.layout(column)[0])
+            else:
+                field, facts = columns.reader(
+                    column, self._charsets, listed and listed.column.native
+                )
+                fields.append(field)
+                described.append(facts)
+        layout = _Layout(fields, tuple(described), logged.primary, names)
+        if not doubtful:
+            self._layouts[shape, wanted] = layout
+            self._cached_bytes += 100 * len(fields)
+        return layout
+
+
+def _vague(column: tablemap.Logged) -> bool:
+    """Whether MariaDB's log leaves open what this column is."""
+    if column.type == tablemap.CHAR:
+        return column.size in (4, 16) and column.collation == 63
+    if column.type == tablemap.TIMESTAMP:
+        return column.scale == 6 and not column.nullable  # as the period of system time is
+    long = column.type in (tablemap.BLOB, tablemap.BLOB_COMPRESSED) and column.size == 4
+    return long or bool(_HIDDEN_IN_MARIADB.fullmatch(column.name))
+
+
+def _whole_seconds(logged: tablemap.TableMap, now: Shape | None) -> bool:
+    old = [column.name for column in logged.columns if column.type in columns.OLD_TEMPORALS]
+    return all(now and name in now.fields and not now.fields[name].column.scale for name in old)

@@ -1,0 +1,67 @@
+"""Each file in cases/ is a kind of log that has broken other readers; its first line says how."""
+
+from pathlib import Path
+
+import pytest
+
+from adpipe.plugin import AdpipeError
+from adpipe.testing import servers
+from tests.mysql.streaming import ROW_OPS, drain, replayed, selected, source_of, stale
+
+CASES = sorted((Path(__file__).parent / "cases").glob("*.sql"))
+STALE = {
+    "add-column-with-default": {"plans"},
+    "drop-partition": {"samples"},
+    "foreign-key-cascade": {"players", "fans"},
+    "rename-table-swap": {"orders"},
+    "statement-format-session": {"gauges"},
+}
+REFUSED = {"minimal-row-image", "minimal-image-insert-defaults"}
+MYSQL_ONLY = {
+    "geometry", "json-scalars-and-null", "json-opaque-values", "json-partial-update",
+    "functional-index", "generated-invisible-key", "compressed-transaction", "tagged-gtid",
+}  # fmt: skip
+SERVERS = {
+    "mysql": set(),
+    "mariadb": MYSQL_ONLY,
+    "mysql_8_0": {"tagged-gtid"},
+    "mysql_9_6": set(),
+}
+RUNS = [
+    pytest.param(
+        server, case, id=f"{server}-{case.stem}", marks=[pytest.mark.versions] * ("_" in server)
+    )
+    for server, invalid in SERVERS.items()
+    for case in CASES
+    if case.stem not in invalid
+]
+
+
+@pytest.mark.parametrize(("kind", "case"), RUNS)
+def test_replay_equals_select(kind, case, name, request):
+    server = request.getfixturevalue(kind)
+    if isinstance(server, servers.MariaDB):
+        server.execute("SET GLOBAL max_allowed_packet = 67108864")
+    driver = source_of(server, name)
+    server.execute(*case.read_text().splitlines()[1:], database=name)
+    if case.stem in REFUSED:
+        with pytest.raises(AdpipeError, match="binlog_row_image"):
+            drain(driver)
+        return
+
+    events = drain(driver)
+
+    logs_cascades = kind == "mysql_9_6" and case.stem == "foreign-key-cascade"
+    marked = set() if logs_cascades else STALE.get(case.stem, set())
+    assert set(stale(events)) == marked
+    copy, tables = replayed(events), selected(server, name)
+    assert tables
+    for table in marked:
+        copy.pop(f"{name}.{table}", None)
+        tables.pop(f"{name}.{table}", None)
+    assert copy == tables
+    assert len({event.id for event in events}) == len(events)
+    with driver.scanner() as scanner:
+        streamed = {event.table: event.schema for event in events if event.op in ROW_OPS}
+        for table in scanner.tables():
+            assert streamed.get(table.name, table) == table
