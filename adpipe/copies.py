@@ -8,7 +8,7 @@ exclusive lock. They may pass messages from a baseline, whose values are in thei
 
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from adpipe.events import Message
 from adpipe.schema import Table
@@ -43,6 +43,9 @@ class Record(NamedTuple):
 
 
 class CopySink(Sink[SettingsT]):
+    #: The relative error that storing a float may add to it.
+    float_error: ClassVar[float] = 0.0
+
     @abstractmethod
     def expected(self, message: Message) -> Sequence[Record]:
         """What `records` will list once this write or update is applied. Changes nothing.

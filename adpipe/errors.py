@@ -1,9 +1,14 @@
 """Faults, sorted by what the supervisor should do about them."""
 
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from adpipe.secrets import redact
+
+if TYPE_CHECKING:
+    from adpipe.sink import Rejection
 
 _PACKAGE = Path(__file__).parent
 
@@ -30,6 +35,13 @@ class ConfigError(AdpipeError):
 
 class Unavailable(AdpipeError):
     """A fault that passes, such as a server that is down. adpipe waits and tries again."""
+
+    #: Seconds to wait at least.
+    retry_after: float = 0
+    #: From a sink's `write`: this many leading messages are settled, and are not written again.
+    written: int = 0
+    #: Those of the settled messages that were rejected.
+    rejections: Sequence["Rejection"] = ()
 
 
 class LeaseLost(Unavailable):

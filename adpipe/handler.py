@@ -1,18 +1,16 @@
 """The class that users extend."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from adpipe.events import Event, Message, Row
 
+if TYPE_CHECKING:
+    from adpipe.dispatch.reader import Reader
+    from adpipe.scan import Scanner
+
 #: What `on_write` and its like return: a message, several, or None to ignore the event.
 Output = Message | Iterable[Message | None] | None
-
-
-class RowFinder(Protocol):
-    def __call__(
-        self, table: str, columns: Sequence[str], values: Sequence[Sequence[Any]], /
-    ) -> Iterator[Row]: ...
 
 
 class Handler:
@@ -31,7 +29,7 @@ class Handler:
     #: The `options` of this handler's entry in the config.
     options: Mapping[str, Any] = {}
 
-    _find_rows: RowFinder
+    _reader: "Reader"
 
     def setup(self) -> None:
         """Called before the first event. A pipeline that reconnects makes new handlers."""
@@ -47,10 +45,14 @@ class Handler:
 
     def lookup(self, table: str, /, **equals: Any) -> list[Row]:
         """The rows of `table` with these column values, read once the event is visible there."""
-        return list(self._find_rows(table, tuple(equals), [tuple(equals.values())]))
+        return list(self._reader.find(table, tuple(equals), [tuple(equals.values())]))
 
     def lookup_many(
         self, table: str, columns: Sequence[str], values: Sequence[Sequence[Any]]
     ) -> Iterator[Row]:
         """The rows whose `columns` equal any one of `values`, read lazily, a chunk at a time."""
-        return self._find_rows(table, columns, values)
+        return self._reader.find(table, columns, values)
+
+    def scanner(self) -> "Scanner":
+        """What the lookups read from, for tables' shapes and whole scans. Ask for each event."""
+        return self._reader.scanner

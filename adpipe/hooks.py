@@ -6,9 +6,9 @@ A hook module is imported by every command, so it imports what is heavy inside i
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import pluggy
 
@@ -90,3 +90,13 @@ def hooks() -> pluggy.HookRelay:
             manager.unregister(name=name)
             log.warning("The hooks from %s are left out: %s", registry.package_of(point), error)
     return manager.hook
+
+
+def plugin_commands() -> Iterator[click.Command]:
+    """Asked of one plugin at a time, so that a broken one does not take every command with it."""
+    for provider in hooks().adpipe_commands.get_hookimpls():
+        try:
+            yield from cast("Iterable[click.Command]", provider.function())
+        except Exception as error:
+            package = registry.package_of(registry.find("hooks", provider.plugin_name))
+            log.warning("The commands from %s are left out: %r", package, error)

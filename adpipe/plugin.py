@@ -16,7 +16,6 @@ from adpipe.schema import Column, Table
 from adpipe.secrets import redact
 from adpipe.settings import (
     Count,
-    DatabaseUrl,
     Duration,
     Location,
     Secret,

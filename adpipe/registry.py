@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import metadata
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from adpipe.errors import ConfigError
 
@@ -14,14 +14,15 @@ KINDS = ("sources", "handlers", "sinks", "formats")
 
 
 @cache
-def _all_entry_points() -> metadata.EntryPoints:
-    return metadata.entry_points()
+def _all_entry_points() -> list[metadata.EntryPoint]:
+    found = metadata.entry_points()
+    return [point for group in found.groups for point in found.select(group=group)]
 
 
 def entry_points(kind: str) -> list[metadata.EntryPoint]:
     """What is installed of one of `KINDS`, or of "hooks"."""
     group = "adpipe" if kind == "hooks" else f"adpipe.{kind}"
-    return sorted(_all_entry_points().select(group=group), key=lambda point: point.name)
+    return sorted((p for p in _all_entry_points() if p.group == group), key=lambda p: p.name)
 
 
 def package_of(point: metadata.EntryPoint) -> str:
@@ -47,7 +48,7 @@ def needs_extra(extra: str) -> Iterator[None]:
         ) from error
 
 
-def load_entry_point(kind: str, name: str) -> Any:
+def find(kind: str, name: str) -> metadata.EntryPoint:
     installed = entry_points(kind)
     found = [point for point in installed if point.name == name]
     what = f"{kind[:-1]} `{name}`"
@@ -58,7 +59,11 @@ def load_entry_point(kind: str, name: str) -> Any:
     if len(found) > 1:
         packages = " and ".join(sorted(map(package_of, found)))
         raise ConfigError(f"The {what} is provided by both {packages}.", "Uninstall one of them.")
-    (point,) = found
+    return found[0]
+
+
+def load_entry_point(kind: str, name: str) -> Any:
+    point = find(kind, name)
     try:
         return point.load()
     except Exception as error:
@@ -67,7 +72,7 @@ def load_entry_point(kind: str, name: str) -> Any:
         if point.dist and isinstance(error, ModuleNotFoundError) and name in extras:
             cure = f"Run: pip install '{point.dist.name}[{name}]'"
         raise ConfigError(
-            f"The {what} from {package_of(point)} cannot be loaded: "
+            f"The {kind[:-1]} `{name}` from {package_of(point)} cannot be loaded: "
             f"{type(error).__name__}: {error}",
             cure,
         ) from error
@@ -77,9 +82,9 @@ def load(kind: str, name: str, base: Callable[..., T]) -> type[T]:
     """The class that is installed under `name`, which must extend `base`."""
     plugin = load_entry_point(kind, name)
     if not (isinstance(plugin, type) and isinstance(base, type) and issubclass(plugin, base)):
-        (point,) = (point for point in entry_points(kind) if point.name == name)
+        point = find(kind, name)
         raise ConfigError(
             f"The {kind[:-1]} `{name}` from {package_of(point)} is not a {base.__name__} class.",
             "Repair or uninstall that package.",
         )
-    return plugin
+    return cast(type[T], plugin)

@@ -2,22 +2,24 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 
 import tenacity
 
-from adpipe.errors import Unavailable
+from adpipe.errors import AdpipeError, Unavailable
 
 LONGEST_WAIT = 10.0
+_REMINDER_INTERVAL = 60.0
 
 log = logging.getLogger(__name__)
 
 
-def backoff(failures: int, first: float = 0.1) -> float:
+def backoff(failures: int, first: float = 0.1, longest: float = LONGEST_WAIT) -> float:
     """Seconds to wait after this many failures in a row."""
     state = tenacity.RetryCallState(tenacity.Retrying(), None, (), {})
     state.attempt_number = failures
-    return tenacity.wait_exponential_jitter(first, max(first, LONGEST_WAIT), jitter=first)(state)
+    return tenacity.wait_exponential_jitter(first, max(first, longest), jitter=first)(state)
 
 
 def retrying(
@@ -50,3 +52,35 @@ def retrying(
         sleep=sleep,
         reraise=True,
     )
+
+
+class Outage:
+    """Waits out the faults of one long-lived connection, and tells of them without flooding."""
+
+    def __init__(self, what: str, stop: threading.Event, patience: float | None = None) -> None:
+        """With `patience`, give up after that many seconds unless `what` was ever `reached`."""
+        self.trouble: str | None = None
+        self._what = what
+        self._stop = stop
+        self._failures = 0
+        self._told_at = 0.0
+        self._deadline = None if patience is None else time.monotonic() + patience
+
+    def wait(self, error: Unavailable) -> None:
+        now = time.monotonic()
+        if self._deadline is not None and now > self._deadline:
+            raise AdpipeError(f"{self._what}: {error.problem}", error.cure) from error
+        if str(error) != self.trouble or now - self._told_at > _REMINDER_INTERVAL:
+            log.warning("%s: %s (waiting, and trying again)", self._what, error)
+            self._told_at = now
+        self.trouble = str(error)
+        self._failures += 1
+        self._stop.wait(max(backoff(self._failures), error.retry_after))
+
+    def reached(self) -> None:
+        self._deadline = None
+
+    def end(self) -> None:
+        if self.trouble:
+            log.info("%s works again.", self._what)
+        self.trouble, self._failures, self._deadline = None, 0, None

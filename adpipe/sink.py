@@ -42,6 +42,8 @@ class SinkContext:
     #: Raises `LeaseLost` unless this process is surely still the pipeline's one writer. The
     #: pipeline calls it before each `write`; a sink that retries or queues calls it again.
     check_lease: Callable[[], None] = lambda: None
+    #: The same across restarts; another after each `position set`, and with new state.
+    timeline: str = ""
     #: Seconds after which another process may take over from one that has frozen.
     lease: float = 15.0
     #: The longest time between scheduled baselines in seconds, if there is a schedule.
@@ -75,7 +77,7 @@ class Sink(ABC, Generic[SettingsT]):
         """What `doctor` reports. Called on a sink that is not open; changes nothing."""
         return ()
 
-    def on_stage(self, stage: str) -> None:  # noqa: B027 - optional
+    def on_stage(self, stage: str) -> None:
         """Called after `open`, and on each move between "snapshot", "catchup" and "live"."""
 
     def mark(self, baseline: str, seq: int) -> dict[str, object] | None:

@@ -28,7 +28,9 @@ class Store(Protocol):
 
     def get(self, key: bytes) -> bytes | None: ...
 
-    def items(self, prefix: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
+    def items(
+        self, prefix: bytes = b"", after: bytes | None = None
+    ) -> Iterator[tuple[bytes, bytes]]:
         """In key order, read a page at a time."""
 
     def write(self, writes: Writes) -> None:
@@ -58,6 +60,9 @@ class SourceContext:
     pipeline: str
     #: Whether the pipeline wants this table.
     captures: Callable[[str], bool] = lambda table: True
+    #: For scanners, in any process: the source's `Store`, without the lease that guards it.
+    #: Write there only what does no harm if it comes late or twice.
+    open_store: Callable[[], Store] | None = None
 
 
 class Source(ABC, Generic[SettingsT]):
@@ -76,7 +81,7 @@ class Source(ABC, Generic[SettingsT]):
 
     @abstractmethod
     def locate(self, start: str | Mapping[str, str]) -> Position:
-        """The position of "now", "earliest", {"time": ISO 8601} or a mapping of the source's own."""
+        """The position of "now", "earliest", {"time": ISO 8601} or the source's own mapping."""
 
     @abstractmethod
     def open(self, position: Position, store: Store) -> None:

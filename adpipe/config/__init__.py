@@ -1,0 +1,89 @@
+"""Loads `adpipe.yaml`. A loaded config is valid, and nothing has connected yet."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from adpipe.config.convert import Converter
+from adpipe.config.document import compose, read_file
+from adpipe.config.sections import FileSettings, HttpSettings, PipelineSettings, StateSettings
+from adpipe.errors import ConfigError
+from adpipe.registry import suggestion
+from adpipe.sink import Sink, SinkContext
+from adpipe.source import Source, SourceContext, Store
+
+
+class PipelineConfig(PipelineSettings, frozen=True, kw_only=True):
+    name: str
+    #: The config file's folder.
+    folder: Path
+    state: StateSettings
+    lease: float
+
+    def make_source(
+        self, captures: Callable[[str], bool] = lambda table: True, name: str | None = None
+    ) -> Source[Any]:
+        """An unopened source. One that reads beside the pipeline's own needs another `name`."""
+        context = SourceContext(
+            name or self.name, captures, None if name else cache(self._source_store)
+        )
+        source: Source[Any] = self.source.cls(self.source.settings, context)
+        return source
+
+    def _source_store(self) -> Store:
+        from adpipe.state import State  # slow to import, and few sources ask
+
+        return State(self).pipeline(self.name).store("source")
+
+    def make_sink(self, name: str, **context: Any) -> Sink[Any]:
+        """An unopened sink; `context` sets further fields of its `SinkContext`."""
+        if name not in self.sinks:
+            raise ConfigError(
+                f"The pipeline {self.name} has no sink `{name}`.", suggestion(name, self.sinks)
+            )
+        plugin = self.sinks[name]
+        interval = self.baseline.interval if self.baseline else None
+        sink: Sink[Any] = plugin.cls(
+            plugin.settings,
+            SinkContext(self.name, name, lease=self.lease, baseline_interval=interval, **context),
+        )
+        return sink
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    #: The file as it was read, so that another process can load the very same config.
+    text: bytes = field(repr=False)
+    state: StateSettings
+    lease: float
+    http: HttpSettings | None
+    pipelines: dict[str, PipelineConfig]
+
+    def pipeline(self, name: str | None = None) -> PipelineConfig:
+        """The pipeline of this name, or the only one."""
+        if name is None and len(self.pipelines) == 1:
+            (name,) = self.pipelines
+        if name not in self.pipelines:
+            problem = f"has no pipeline `{name}`" if name else "has several pipelines; name one"
+            raise ConfigError(f"{self.path} {problem}.", suggestion(name or "", self.pipelines))
+        return self.pipelines[name]
+
+
+def load_config(path: str | Path, text: bytes | None = None) -> Config:
+    path = Path(os.path.abspath(path))
+    text = read_file(path) if text is None else text
+    file: FileSettings = Converter(path).convert(compose(path, text), FileSettings)
+    state = file.state or f"sqlite:///{path.parent / 'adpipe.db'}"
+    state = StateSettings(url=state) if isinstance(state, str) else state
+    common: dict[str, Any] = {"folder": path.parent, "state": state, "lease": file.lease}
+    pipelines = {
+        name: PipelineConfig(name=name, **common, **msgspec.structs.asdict(settings))
+        for name, settings in file.pipelines.items()
+    }
+    return Config(path, text, state, file.lease, file.http, pipelines)

@@ -1,0 +1,15 @@
+"""What a plugin's commands and jobs need. It is slow to import, so do that inside functions."""
+
+from adpipe.config import Config, PipelineConfig, load_config
+from adpipe.dispatch.dispatcher import Dispatcher
+from adpipe.dispatch.reader import Throttle
+from adpipe.jobs import JobKind, Steps
+from adpipe.jobs.client import run_job
+from adpipe.jobs.control import Control
+from adpipe.processes import die_with_parent
+from adpipe.state import State
+
+__all__ = [
+    "Config", "Control", "Dispatcher", "JobKind", "PipelineConfig", "State", "Steps", "Throttle",
+    "die_with_parent", "load_config", "run_job",
+]  # fmt: skip
