@@ -1,0 +1,67 @@
+"""Events that a handler failed on, and messages that a sink refused."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import sqlalchemy as sa
+
+from adpipe.database import Database
+from adpipe.state.tables import dead_letters
+
+
+class DeadLetter(msgspec.Struct, frozen=True, kw_only=True):
+    """Its values are in their JSON forms."""
+
+    #: The event's id, or the message's if a sink refused it.
+    id: str
+    event_id: str
+    error: str
+    failed_at: float
+    table: str
+    op: str
+    key: Any
+    row: Any
+    old: Any
+    time: str
+    source: Any
+    position: Any
+    #: The sink that refused `message`; None if a handler failed.
+    sink: str | None = None
+    message: str | None = None
+
+
+class DeadLetters:
+    def __init__(self, database: Database, pipeline: str) -> None:
+        self._database = database
+        self._pipeline = pipeline
+        self._ours = dead_letters.c.pipeline == pipeline
+
+    def count(self) -> int:
+        with self._database.reading() as connection:
+            return connection.scalar(sa.select(sa.func.count()).where(self._ours)) or 0
+
+    def all(self, after: int = 0) -> Iterator[tuple[int, DeadLetter]]:
+        """Each letter with its number, oldest first."""
+        query = dead_letters.select().where(self._ours).order_by(dead_letters.c.id).limit(50)
+        while True:
+            with self._database.reading() as connection:
+                page = connection.execute(query.where(dead_letters.c.id > after)).all()
+            if not page:
+                return
+            yield from ((row.id, msgspec.convert(row.letter, DeadLetter)) for row in page)
+            after = page[-1].id
+
+    def add(self, connection: sa.Connection, letter: DeadLetter) -> None:
+        """A letter that comes again, after a restart or a retry, replaces itself."""
+        identity = msgspec.json.encode([self._pipeline, letter.sink, letter.id])
+        digest = hashlib.sha256(identity).hexdigest()
+        connection.execute(dead_letters.delete().where(dead_letters.c.digest == digest))
+        values = {"pipeline": self._pipeline, "digest": digest}
+        connection.execute(
+            dead_letters.insert().values(letter=msgspec.to_builtins(letter), **values)
+        )
+
+    def remove(self, connection: sa.Connection, number: int) -> None:
+        connection.execute(dead_letters.delete().where(self._ours, dead_letters.c.id == number))

@@ -1,0 +1,148 @@
+"""One writer at a time.
+
+Every write begins by renewing the lease under this holder's token, in the same transaction, so a
+process that has lost the lease can change nothing, however long it was frozen. Expiry goes by the
+database's clock. The holder trusts only its own monotonic clock, counted from before it asked.
+"""
+
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+import sqlalchemy as sa
+
+from adpipe.database import Database
+from adpipe.errors import AdpipeError, LeaseLost
+from adpipe.state.tables import leases
+
+log = logging.getLogger(__name__)
+
+
+class Lease:
+    def __init__(self, database: Database, name: str, seconds: float) -> None:
+        self.name = name
+        self.lost = False
+        #: Why the last renewal failed, until one succeeds.
+        self.trouble: str | None = None
+        self._database = database
+        self._seconds = seconds
+        self._token = uuid.uuid4().hex
+        self._sure_until = 0.0
+        self._named = leases.c.name == name
+        self._renewal = (
+            leases.update()
+            .where(self._named, leases.c.token == self._token)
+            .values(expires_at=database.clock + seconds)
+        )
+
+    def holder(self) -> dict[str, Any] | None:
+        """The `host` and `pid` of whoever holds the lease now, and when it `expires_at`."""
+        with self._database.reading() as connection:
+            return self._holder(self._row(connection))
+
+    def acquire(self) -> bool:
+        """Take the lease if it is free, has expired, or was left by a dead local process."""
+        with self._database.reading() as connection:
+            row = self._row(connection)
+        if self._holder(row):
+            return False
+        asked = time.monotonic()
+        expiry = self._database.clock + self._seconds
+        ours = {"token": self._token, "holder": _this_process(), "expires_at": expiry}
+        statement: sa.Executable = leases.insert().values(name=self.name, **ours)
+        if row:
+            unchanged = (leases.c.token == row.token, leases.c.expires_at == row.expires_at)
+            statement = leases.update().where(self._named, *unchanged).values(ours)
+        try:
+            with self._database.writing() as connection:
+                if (
+                    connection.execute(statement.execution_options(preserve_rowcount=True)).rowcount
+                    != 1
+                ):
+                    return False
+        except sa.exc.IntegrityError:
+            return False
+        self._sure_until = asked + self._seconds
+        return True
+
+    @contextmanager
+    def writing(self) -> Iterator[sa.Connection]:
+        """A transaction that commits only while this process holds the lease."""
+        asked = time.monotonic()
+        with self._database.writing() as connection:
+            if connection.execute(self._renewal).rowcount != 1:
+                self.lost = True
+                raise LeaseLost(f"Another process has taken over {self.name}.")
+            yield connection
+        self._sure_until = asked + self._seconds
+
+    def check(self) -> None:
+        """Raise unless no other process can have taken over yet."""
+        if self.lost or time.monotonic() >= self._sure_until:
+            raise LeaseLost(f"The lease on {self.name} could not be renewed in time.")
+
+    @contextmanager
+    def kept(self, also: Callable[[sa.Connection], None] | None = None) -> Iterator[None]:
+        """Renew the acquired lease in the background, doing `also` each time; then release it."""
+        done = threading.Event()
+
+        def keep() -> None:
+            while not done.wait(min(2.0, self._seconds / 4)) and not self.lost:
+                try:
+                    with self.writing() as connection:
+                        if also:
+                            also(connection)
+                    self.trouble = None
+                except (AdpipeError, sa.exc.SQLAlchemyError) as error:
+                    self.trouble = str(error)
+
+        keeper = threading.Thread(target=keep, name="lease", daemon=True)
+        keeper.start()
+        try:
+            yield
+        finally:
+            done.set()
+            keeper.join()
+            # A lease that cannot be released expires by itself.
+            with suppress(AdpipeError), self.writing() as connection:
+                if also:
+                    also(connection)
+                connection.execute(self._renewal.values(token="", expires_at=0))
+            self.lost = True
+
+    def _row(self, connection: sa.Connection) -> sa.Row[Any] | None:
+        running = (leases.c.expires_at > self._database.clock).label("running")
+        return connection.execute(sa.select(leases, running).where(self._named)).first()
+
+    def _holder(self, row: sa.Row[Any] | None) -> dict[str, Any] | None:
+        if row is None or not row.running or _has_died(row.holder):
+            return None
+        return {"host": row.holder["host"], "pid": row.holder["pid"], "expires_at": row.expires_at}
+
+
+def _this_process() -> dict[str, Any]:
+    return {"host": socket.gethostname(), "pid": os.getpid(), "pid_space": _pid_space()}
+
+
+def _pid_space() -> str:
+    """The same for two processes only if a pid means the same to both."""
+    if not psutil.LINUX:
+        return f"{socket.gethostname()} {uuid.getnode()}"
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{socket.gethostname()} {boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+
+
+def _has_died(holder: dict[str, Any]) -> bool:
+    if holder["pid_space"] != _pid_space():
+        return False
+    try:
+        return psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return not psutil.pid_exists(holder["pid"])
