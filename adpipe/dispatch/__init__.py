@@ -1,0 +1,1 @@
+"""From events to messages: loading handlers, routing to them, and finishing their output."""

@@ -1,0 +1,360 @@
+"""Runs events through handlers.
+
+Events are handled one at a time, in order. Output leaves in parts of bounded size, even from one
+event. When an event fails, all that came before it has been yielded, and none of its own
+messages that were still held.
+"""
+
+import logging
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, NamedTuple, Self
+
+import msgspec
+
+from adpipe.config import PipelineConfig
+from adpipe.dispatch.finishing import Finisher, check, not_a_message, split_key_change
+from adpipe.dispatch.loading import HandlerSpec, LoadedHandlers, load_handlers
+from adpipe.dispatch.reader import Reader
+from adpipe.dispatch.routing import Method, Router
+from adpipe.dispatch.topics import TopicLedger
+from adpipe.encoding import encode
+from adpipe.errors import AdpipeError, ConfigError, HandlerError, Stop, Unavailable, users_traceback
+from adpipe.events import Event, Message, Place
+from adpipe.handler import Handler
+from adpipe.retry import backoff
+from adpipe.scan import Chunk, Scanner
+from adpipe.schema import Table
+from adpipe.source import Source
+from adpipe.staleness import Staleness
+
+_PART_BYTES = 2 * 2**20
+_ROW_OPS = frozenset({"write", "update", "delete"})
+
+log = logging.getLogger(__name__)
+
+
+class Failure(NamedTuple):
+    event: Event[Any]
+    error: str
+
+
+@dataclass(slots=True)
+class Part:
+    """Some of a batch's output."""
+
+    #: The events whose handling ended in this part.
+    events: list[Event[Any]] = field(default_factory=list)
+    #: The event that gave the last messages here and has more to give.
+    unfinished: Event[Any] | None = None
+    messages: list[Message] = field(default_factory=list)
+    size: int = 0
+    stale: list[Staleness] = field(default_factory=list)
+    #: Events to be stored as dead letters.
+    failures: list[Failure] = field(default_factory=list)
+
+
+class Dispatcher:
+    """A context manager that sets up a pipeline's handlers and closes them."""
+
+    def __init__(
+        self,
+        pipeline: PipelineConfig,
+        numbers: Iterator[int],
+        *,
+        handlers: LoadedHandlers | None = None,
+        make_scanner: Callable[[], Scanner] | None = None,
+        ledger: TopicLedger | None = None,
+        stop: threading.Event | None = None,
+    ) -> None:
+        """`numbers` gives each message its `seq`."""
+        self._pipeline = pipeline
+        self._stop = stop or threading.Event()
+        self._finish = Finisher(pipeline.name, numbers, pipeline.source.cls.to_json).finish
+        self._open: list[Handler] = []
+        self._method: Method | None = None
+        self._uncommitted: dict[str, None] = {}
+        #: Set `reader.horizon` before dispatching, so that lookups see what the events saw.
+        self.reader = Reader(make_scanner or self._sources_scanner)
+        self.ledger = ledger or TopicLedger()
+        #: The event that a handler is working on now.
+        self.current: Event[Any] | None = None
+        loaded = handlers or load_handlers(pipeline)
+        claiming, default = ([self._make(spec) for spec in specs] for specs in loaded)
+        self.handlers = claiming + default
+        self.router = Router(claiming, default, pipeline.source.settings.tables)
+        self.captures = self.router.captures
+        self.wants_commits = any(hasattr(handler, "on_commit") for handler in self.handlers)
+        self._preparing = [h for h in self.handlers if type(h).prepare is not Handler.prepare]
+
+    def __enter__(self) -> Self:
+        try:
+            for handler in self.handlers:
+                self._call(handler, "setup")
+                self._open.append(handler)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        while self._open:
+            try:
+                self._call(self._open.pop(), "close")
+            except (AdpipeError, Stop) as error:
+                log.error("%s", error)
+        self.reader.close()
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return {type(handler).__qualname__: str(handler.version) for handler in self.handlers}
+
+    def owned_tables(self) -> list[str]:
+        """The names of the tables that handlers claim, as far as they can be known."""
+        names = dict.fromkeys(self.ledger.topics)
+        if self._pipeline.source.cls.scanner is not Source.scanner:
+            names |= dict.fromkeys(table.name for table in self.reader.scanner.tables())
+        return [name for name in names if self.router[name].owned]
+
+    def snapshot_tables(self) -> tuple[list[Table], dict[str, str]]:
+        """The captured tables that can be scanned; and the others, each with the reason."""
+        tables, left_out = [], {}
+        for table in self.reader.scanner.tables():
+            if not self.router[table.name].methods["snapshot"]:
+                if self.router[table.name].owned:
+                    left_out[table.name] = "none of its handlers has on_snapshot"
+            elif not table.key:
+                left_out[table.name] = "it has no key; name unique columns in the source's `keys`"
+            else:
+                tables.append(table)
+        return tables, left_out
+
+    def scanned(self, chunk: Chunk) -> list[Event[Any]]:
+        """A chunk's rows as events for `on_snapshot`, under ids never used before."""
+        table, scan, now = chunk.table, uuid.uuid4().hex, datetime.now(UTC)
+        origin = Place(self.reader.horizon or {}, {"table": table.name})
+        return [
+            Event(
+                "write", table.name, {name: row[name] for name in table.key} or None, row, None,
+                None, f"scan:{scan}:{index}", now, origin, index, table, True, True,
+            )
+            for index, row in enumerate(chunk.rows)
+        ]  # fmt: skip
+
+    def render(self, chunk: Chunk) -> list[Message]:
+        """The messages for a chunk's rows. A failure raises, whatever `on_error` says."""
+        parts = self.dispatch(self.scanned(chunk), dead_letters=False)
+        return [message for part in parts for message in part.messages]
+
+    def with_commits(self, events: list[Event[Any]]) -> list[Event[Any]]:
+        """Streamed events, with one for each commit if a handler wants them."""
+        if not self.wants_commits:
+            return events
+        expanded = []
+        for event in events:
+            expanded.append(event)
+            self._uncommitted[event.table] = None
+            if event.last:
+                row, self._uncommitted = {"tables": list(self._uncommitted)}, {}
+                commit = {"op": "commit", "id": f"{event.id}:commit", "row": row}
+                blank = dict.fromkeys(("key", "old", "overwritten"))
+                expanded.append(msgspec.structs.replace(event, **commit, **blank))
+        return expanded
+
+    def on_stage(self, stage: str) -> None:
+        for handler in self.handlers:
+            self._call(handler, "on_stage", stage)
+
+    def dispatch(
+        self, events: Sequence[Event[Any]], dead_letters: bool | None = None
+    ) -> Iterator[Part]:
+        """Yields at least one part. `dead_letters` overrides the config's `on_error`."""
+        self._prepare(events)
+        part = Part()
+        for event in events:
+            failures = 0
+            while True:
+                self.current, kept = event, len(part.messages)
+                try:
+                    for message in self._messages(event, part.stale):
+                        if part.size > _PART_BYTES:
+                            part.unfinished, self.current = event, None
+                            yield part
+                            part, kept, self.current = Part(stale=part.stale), 0, event
+                        part.messages.append(message)
+                        part.size += len(message.body)
+                    break
+                except (Exception, SystemExit) as error:
+                    del part.messages[kept:]
+                    self.current = None
+                    failures += 1
+                    try:
+                        if not self._retries(event, error, failures, part, dead_letters):
+                            break
+                    except (AdpipeError, Stop):
+                        yield part
+                        raise
+            part.events.append(event)
+        self.current = None
+        yield part
+
+    def _messages(self, event: Event[Any], stale: list[Staleness]) -> Iterator[Message]:
+        op = event.op
+        if op not in _ROW_OPS:
+            yield from self._table_messages(event, stale)
+            return
+        methods = self.router[event.table].methods["snapshot" if event.snapshot else op]
+        topics = self.ledger.topics[event.table]
+        count = 0
+        for method in methods:
+            self._method = method
+            # One handler's edits to a row must not show in the next one's.
+            output = method(event if method is methods[-1] else _with_own_rows(event))
+            for message in (output,) if type(output) is Message else _each(output):
+                ordinary = message.key is event.key and message.op is op
+                if not (ordinary and type(message.topic) is str and message.topic in topics):
+                    self._note(check(message))
+                if op == "update" or message.old_key is not None:
+                    for half in split_key_change(message):
+                        yield self._finish(half, event, count)
+                        count += 1
+                else:
+                    yield self._finish(message, event, count)
+                    count += 1
+
+    def _table_messages(self, event: Event[Any], stale: list[Staleness]) -> Iterator[Message]:
+        if event.op == "stale":
+            reason, vanished = event.row["reason"], event.row["vanished"]
+            stale.append(Staleness(event.table, "source", reason, vanished))
+            return
+        tables = event.row["tables"] if event.op == "commit" else [event.table]
+        wanted = [method for table in tables for method in self.router[table].methods[event.op]]
+        count, cleared = 0, set()
+        for method in dict.fromkeys(wanted):
+            self._method = method
+            for message in map(check, _each(method(event))):
+                if message.op == "truncate" and self._shares(message.topic, event, method):
+                    continue
+                cleared.add(message.topic)
+                self._note(message)
+                yield self._finish(message, event, count)
+                count += 1
+        if event.op == "truncate" and (reason := self._leftovers(event.table, cleared)):
+            stale.append(Staleness(event.table, "truncate", reason, vanished=True))
+
+    def _shares(self, topic: str, event: Event[Any], method: Method) -> bool:
+        """Whether clearing `topic` could remove the rows of another table."""
+        claims = getattr(method, "__self__", Handler).tables
+        # Rows may have reached consumers by a baseline alone, unseen by the ledger.
+        may_merge = list(claims) != [event.table] and event.schema.short_name not in topic
+        return may_merge or self.ledger.is_shared(topic, event.table)
+
+    def _leftovers(self, table: str, cleared: set[str]) -> str | None:
+        if not self.router[table].methods["truncate"]:
+            return "it was truncated, and no handler has on_truncate"
+        if kept := sorted(self.ledger.topics[table] - cleared):
+            return f"it was truncated, but its topic {kept[0]} is shared or was not cleared"
+        return None if cleared else "it was truncated, and no topic of its own was cleared"
+
+    def _note(self, message: Message) -> None:
+        if message.op != "event":
+            self.ledger.note(message.event.table, message.topic)
+
+    def _retries(
+        self,
+        event: Event[Any],
+        error: BaseException,
+        failures: int,
+        part: Part,
+        dead_letters: bool | None,
+    ) -> bool:
+        """True to try the event again, False once it is a dead letter; otherwise raises."""
+        if isinstance(error, Stop | Unavailable | ConfigError):
+            raise error
+        name = _name_of(self._method)
+        policy = self._pipeline.retry
+        if failures < policy.attempts:
+            log.warning("%s failed on %s, and is tried again: %r", name, self.locate(event), error)
+            if self._stop.wait(backoff(failures, policy.backoff)):
+                raise Stop from None
+            return True
+        problem = f"{name} failed on {self.locate(event)}:\n{_explain(error)}"
+        if self._pipeline.on_error == "dead_letter" if dead_letters is None else dead_letters:
+            part.failures.append(Failure(event, problem))
+            return False
+        cure = "Nothing is lost: mend the handler and run again, or set `on_error: dead_letter`."
+        raise HandlerError(problem, None if event.snapshot else cure) from None
+
+    def locate(self, event: Event[Any]) -> str:
+        """The event in words: its op, table, key and position."""
+        to_json = self._pipeline.source.cls.to_json or (lambda value: value)
+        key = f", key {encode(to_json(event.key)).decode()}" if event.key else ""
+        if event.snapshot:
+            return f"a scanned row of {event.table}{key}"
+        position = self._pipeline.make_source().describe(event.position)
+        return f"the {event.op} in {event.table}{key}, at {position}"
+
+    def _prepare(self, events: Sequence[Event[Any]]) -> None:
+        for handler in self._preparing:
+            share = [e for e in events if e.op in _ROW_OPS and self._reaches(e, handler)]
+            if share:
+                self.current = share[0]
+                self._call(handler, "prepare", share)
+
+    def _reaches(self, event: Event[Any], handler: Handler) -> bool:
+        methods = self.router[event.table].methods["snapshot" if event.snapshot else event.op]
+        return any(getattr(method, "__self__", None) is handler for method in methods)
+
+    def _make(self, spec: HandlerSpec) -> Handler:
+        try:
+            handler = spec.cls()
+        except Exception as error:
+            problem = f"The handler {spec.cls.__name__} cannot be made:\n{_explain(error)}"
+            raise ConfigError(problem) from None
+        handler.tables, handler.options = spec.tables, spec.options
+        handler._reader = self.reader
+        return handler
+
+    def _call(self, handler: Handler, name: str, *arguments: object) -> None:
+        try:
+            getattr(handler, name)(*arguments)
+        except (Stop, Unavailable, ConfigError):
+            raise
+        except (Exception, SystemExit) as error:
+            where = f"{type(handler).__name__}.{name}"
+            raise HandlerError(f"{where} failed:\n{_explain(error)}") from None
+
+    def _sources_scanner(self) -> Scanner:
+        return self._pipeline.make_source(self.captures).scanner()
+
+
+def _each(output: object) -> Iterator[Message]:
+    if isinstance(output, Message):
+        yield output
+    elif isinstance(output, Iterable) and not isinstance(output, dict | str | bytes):
+        for message in output:
+            if isinstance(message, Message):
+                yield message
+            elif message is not None:
+                raise not_a_message(message)
+    elif output is not None:
+        raise not_a_message(output)
+
+
+def _with_own_rows(event: Event[Any]) -> Event[Any]:
+    rows = {name: getattr(event, name) for name in ("row", "old", "overwritten")}
+    return msgspec.structs.replace(event, **{n: row and dict(row) for n, row in rows.items()})
+
+
+def _name_of(method: Method | None) -> str:
+    owner = getattr(method, "__self__", None)
+    return f"{type(owner).__name__}.{getattr(method, '__name__', 'handler')}"
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, AdpipeError):
+        return str(error)
+    return users_traceback(error)

@@ -1,0 +1,98 @@
+"""Turns what a handler returned into messages that are whole, numbered and encoded.
+
+A message is encoded at once, so a value that JSON cannot hold is its handler's error, at its
+event, and a handler may reuse a dict after it has yielded it.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from adpipe.encoding import MESSAGE_FORMAT, Envelope, encode, same_value
+from adpipe.errors import AdpipeError
+from adpipe.events import Event, Message
+
+COPY_OPS = frozenset({"write", "update", "delete", "truncate"})
+_LONGEST_TOPIC = 1000
+
+
+class Finisher:
+    def __init__(
+        self, pipeline: str, numbers: Iterator[int], to_json: Callable[[Any], Any] | None
+    ) -> None:
+        self._pipeline = pipeline
+        self._numbers = numbers
+        self._to_json = to_json
+
+    def finish(self, message: Message, event: Event[Any], count: int) -> Message:
+        """`count` is how many messages the event has given so far."""
+        if message.body:  # returned before, and perhaps still on its way
+            message = msgspec.structs.replace(message)
+        message.id = identity = f"{event.id}.{count}" if count else event.id
+        message.seq = seq = next(self._numbers)
+        key, data, old = message.key, message.data, message.old
+        if to_json := self._to_json:
+            key, data, old = to_json(key), to_json(data), old and to_json(old)
+        message.body = encode(
+            Envelope(
+                MESSAGE_FORMAT, self._pipeline, identity, seq, message.topic, message.op, key,
+                data, old, event.time, event.origin.source, event.snapshot,
+            )
+        )  # fmt: skip
+        return message
+
+
+def check(message: object) -> Message:
+    if not isinstance(message, Message):
+        raise not_a_message(message)
+    if not isinstance(message.topic, str) or not 0 < len(message.topic) <= _LONGEST_TOPIC:
+        raise AdpipeError(f"A message's topic must be text of 1 to {_LONGEST_TOPIC} characters.")
+    if message.key is not None and not (isinstance(message.key, Mapping) and message.key):
+        raise AdpipeError('A message\'s key must be a dict, such as {"id": 7}.')
+    if message.op in ("schema", "commit"):
+        message.op = "event"
+    if message.op == "truncate":
+        message.key = message.data = None
+    if message.op != "event" and message.op not in COPY_OPS:
+        raise AdpipeError(
+            f"A message's op cannot be {message.op!r}.", "Use write, update, delete or truncate."
+        )
+    return message
+
+
+def not_a_message(value: object) -> AdpipeError:
+    return AdpipeError(
+        f"It gave a {type(value).__name__}, which is not a message.",
+        "Return event.message(data=...), event.notify(topic, data), several of them, or None.",
+    )
+
+
+def split_key_change(message: Message) -> tuple[Message, ...]:
+    """A message whose row has left one key for another becomes a delete and a write."""
+    earlier = _earlier_key(message)
+    if earlier is None or message.op == "event":
+        return (message,)
+    event = message.event
+    # A handler's own data may leave out what the row must not reveal.
+    removed = event.old if message.data is event.row and event.old is not None else earlier
+    op = "delete" if message.op == "delete" else "write"
+    return (
+        Message(message.topic, "delete", earlier, removed, None, event),
+        Message(message.topic, op, message.key, message.data, None, event),
+    )
+
+
+def _earlier_key(message: Message) -> Mapping[str, Any] | None:
+    key, event = message.key, message.event
+    if message.old_key is not None:
+        return None if same_value(dict(message.old_key), dict(key or {})) else message.old_key
+    if not key or not event.overwritten:
+        return None
+    # This also covers a handler's own key, as far as it is made of columns under their own names.
+    moved = {
+        name: event.overwritten[name]
+        for name in key
+        if name in event.overwritten and same_value(key[name], event.row.get(name))
+    }
+    return {**key, **moved} if moved else None

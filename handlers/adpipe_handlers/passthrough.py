@@ -1,0 +1,103 @@
+"""Publishes rows as they are, or with some columns dropped, renamed or masked."""
+
+import hmac
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from adpipe import Event, Handler, Message
+from adpipe.plugin import Column, ConfigError, Patterns, Row, Settings, Table
+
+MASK = "***"
+
+
+class _Options(Settings, frozen=True, kw_only=True):
+    include: list[str] = []
+    exclude: list[str] = []
+    rename: dict[str, str] = {}
+    mask: list[str] = []
+    #: Makes each masked value a keyed hash, so that equal values stay equal and others apart.
+    mask_key: str | None = None
+    topic: str | None = None
+
+
+class PassThrough(Handler):
+    tables = ["*"]
+
+    def setup(self) -> None:
+        try:
+            self._options = options = msgspec.convert(dict(self.options), _Options)
+        except msgspec.ValidationError as error:
+            known = ", ".join(_Options.__struct_fields__)
+            raise ConfigError(
+                f"The options of passthrough are wrong: {error}.", f"It takes: {known}."
+            ) from None
+        self._reshapes = any((options.include, options.exclude, options.rename, options.mask))
+        # Column names ignore case in MySQL, and a secret must not slip through on its spelling.
+        kept = [*options.include, *(f"!{name}" for name in options.exclude)] or ["*"]
+        self._kept = Patterns(name.lower() for name in kept)
+        self._masked = Patterns(name.lower() for name in options.mask)
+        self._shapes: dict[Table, Table] = {}
+
+    def on_write(self, event: Event) -> Message:
+        if self._reshapes:
+            event = self._reshaped(event)
+        return event.message(topic=self._options.topic)
+
+    on_update = on_delete = on_snapshot = on_truncate = on_write
+
+    def _reshaped(self, event: Event) -> Event:
+        for name in event.key or ():
+            if name.lower() not in self._kept:
+                raise ConfigError(
+                    f"passthrough would drop `{name}`, which is part of the key of {event.table}.",
+                    "Keep that column, or hide it with `mask` and `mask_key`.",
+                )
+            if name.lower() in self._masked and not self._options.mask_key:
+                raise ConfigError(
+                    f"Masking `{name}` would give different rows of {event.table} the same key.",
+                    "Set the option `mask_key` to a secret, so that masked values stay distinct.",
+                )
+        return msgspec.structs.replace(
+            event,
+            key=self._columns(event.key),
+            row=self._columns(event.row),
+            old=self._columns(event.old),
+            overwritten=self._columns(event.overwritten),
+            schema=self._shape(event.schema),
+        )
+
+    def _columns(self, row: Mapping[str, Any] | None) -> Row | None:
+        if row is None:
+            return None
+        kept = [name for name in row if name.lower() in self._kept]
+        shown = {self._name(name): self._value(name, row[name]) for name in kept}
+        if len(shown) < len(kept):
+            raise ConfigError("The `rename` of passthrough gives two columns the same name.")
+        return shown
+
+    def _name(self, column: str) -> str:
+        return self._options.rename.get(column, column)
+
+    def _value(self, column: str, value: Any) -> Any:
+        if value is None or column.lower() not in self._masked:
+            return value
+        if key := self._options.mask_key:
+            text = value.encode() if isinstance(value, str) else repr(value).encode()
+            return hmac.new(key.encode(), text, "sha256").hexdigest()
+        return MASK
+
+    def _shape(self, table: Table) -> Table:
+        """The table as sinks and formats will see its rows."""
+        if table not in self._shapes:
+            columns = tuple(
+                Column(self._name(column.name), "text", column.nullable)
+                if column.name.lower() in self._masked
+                else msgspec.structs.replace(column, name=self._name(column.name))
+                for column in table.columns
+                if column.name.lower() in self._kept
+            )
+            key = tuple(map(self._name, table.key))
+            self._shapes[table] = msgspec.structs.replace(table, key=key, columns=columns)
+        return self._shapes[table]
