@@ -1,0 +1,1 @@
+"""One running pipeline. `pipeline.py` is the way in."""

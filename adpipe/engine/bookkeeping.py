@@ -1,0 +1,99 @@
+"""What is stored when something goes wrong: stale marks and dead letters."""
+
+import logging
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import sqlalchemy as sa
+
+from adpipe.config import PipelineConfig
+from adpipe.copies import CopySink
+from adpipe.dispatch.topics import ANY_TOPIC, TopicLedger
+from adpipe.encoding import plain
+from adpipe.engine.delivery import Effect
+from adpipe.events import Event, Message
+from adpipe.hooks import hooks
+from adpipe.patterns import Patterns
+from adpipe.secrets import redact
+from adpipe.staleness import Staleness, cure
+from adpipe.state import PipelineState
+from adpipe.state.dead_letters import DeadLetter
+
+log = logging.getLogger(__name__)
+
+
+def cure_for(pipeline: PipelineConfig, sink: str, staleness: Staleness) -> str:
+    return cure(staleness, sink, issubclass(pipeline.sinks[sink].cls, CopySink))
+
+
+class Bookkeeper:
+    """Makes effects, to be done in a checkpoint's transaction."""
+
+    def __init__(self, pipeline: PipelineConfig, state: PipelineState, ledger: TopicLedger) -> None:
+        self._pipeline = pipeline
+        self._state = state
+        self._ledger = ledger
+
+    def stale(self, staleness: Staleness, sinks: Iterable[str] | None = None) -> Effect:
+        table, reason = staleness.table, staleness.reason
+        marked = self._sinks_fed_by(table) if sinks is None else list(sinks)
+        hooks().adpipe_stale(pipeline=self._pipeline, table=table, reason=reason)
+
+        def mark(connection: sa.Connection) -> None:
+            for sink in marked:
+                if self._state.stale.add(connection, sink, staleness):
+                    advice = cure_for(self._pipeline, sink, staleness)
+                    log.warning("%s is stale in sink %s: %s. %s", table, sink, reason, advice)
+
+        return mark
+
+    def dead_letter(
+        self, event: Event[Any], error: str, sink: str | None = None, message: Message | None = None
+    ) -> list[Effect]:
+        """For an event that a handler failed on, or whose `message` this `sink` refused."""
+        to_json = self._pipeline.source.cls.to_json or (lambda value: value)
+        key, row, old = (v and plain(to_json(v)) for v in (event.key, event.row, event.old))
+        letter = DeadLetter(
+            id=message.id if message else event.id,
+            event_id=event.id,
+            error=redact(error),
+            failed_at=time.time(),
+            table=event.table,
+            op="snapshot" if event.snapshot else event.op,
+            key=key,
+            row=row,
+            old=old,
+            time=event.time.isoformat(),
+            source=plain(event.origin.source),
+            position=event.position,
+            sink=sink,
+            message=message.body.decode() if message else None,
+        )
+        log.error("Kept as a dead letter: %s", error)
+        effects: list[Effect] = [
+            lambda connection: self._state.dead_letters.add(connection, letter)
+        ]
+        op = message.op if message else event.op
+        sinks = [sink] if sink else None
+        if op == "truncate":
+            # Sent late, it would wipe out the rows that came after it.
+            staleness = Staleness(event.table, "truncate", "a truncate was not delivered", True)
+            effects.append(self.stale(staleness, sinks))
+        elif op in ("write", "update", "delete"):
+            vanished = op == "delete" or not (event.key or {}).keys().isdisjoint(
+                event.changed or ()
+            )
+            staleness = Staleness(event.table, "dead letter", "it has dead letters", vanished)
+            effects.append(self.stale(staleness, sinks))
+        return effects
+
+    def _sinks_fed_by(self, table: str) -> list[str]:
+        topics = set(self._ledger.topics.get(table, ()))
+        if not topics or ANY_TOPIC in topics:
+            return list(self._pipeline.sinks)
+        return [
+            name
+            for name, sink in self._pipeline.sinks.items()
+            if any(topic in Patterns(sink.settings.topics or ["*"]) for topic in topics)
+        ] or list(self._pipeline.sinks)

@@ -1,0 +1,143 @@
+"""Takes events through the handlers and into delivery, deciding where each group may resume."""
+
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
+from typing import Any
+
+from adpipe.config import PipelineConfig
+from adpipe.dispatch.dispatcher import Dispatcher, Part
+from adpipe.engine.bookkeeping import Bookkeeper
+from adpipe.engine.delivery import Delivery, Effect, Group
+from adpipe.errors import AdpipeError
+from adpipe.events import Event, Message, Position
+from adpipe.sink import Rejection
+from adpipe.source import Batch
+from adpipe.state import PipelineState
+from adpipe.state.lease import Lease
+
+
+class Outbox:
+    def __init__(
+        self,
+        pipeline: PipelineConfig,
+        state: PipelineState,
+        lease: Lease,
+        dispatcher: Dispatcher,
+        delivery: Delivery,
+    ) -> None:
+        #: Each is shown the messages for its sink as they leave.
+        self.watchers: list[tuple[str, Callable[[Sequence[Message]], None]]] = []
+        self.bookkeeper = Bookkeeper(pipeline, state, dispatcher.ledger)
+        self._pipeline = pipeline
+        self._dispatcher = dispatcher
+        self._delivery = delivery
+        self._source_store = state.store("source", lease)
+        self._topic_store = state.store("topics", lease)
+        #: The source's writes, until the checkpoint that they belong to.
+        self._writes: dict[bytes, bytes | None] = {}
+
+    def stream(self, batch: Batch) -> None:
+        """Send a batch from the source, and move the checkpoint behind it."""
+        events = self._dispatcher.with_commits(batch.events)
+        start = 0
+        while True:
+            some = events[start : start + self._delivery.wait_for_room()] if events else events
+            start += len(some)
+            left = len(some)
+            for part in self._dispatcher.dispatch(some):
+                left -= len(part.events)
+                group = self._group(part)
+                moving: list[Effect] = []
+                if left or start < len(events):
+                    group.position = self._resume_point(part.events)
+                else:
+                    moving = self._complete(group, batch)
+                self._submit(group, part, None, moving)
+            if start == len(events):
+                return
+
+    def send(
+        self,
+        events: Sequence[Event[Any]],
+        sinks: Collection[str] | None = None,
+        keep: Callable[[Message], bool] | None = None,
+    ) -> None:
+        """Send events that are not the stream's, such as scanned rows."""
+        self._delivery.wait_for_room()
+        for part in self._dispatcher.dispatch(events):
+            part.messages = list(filter(keep, part.messages))
+            self._submit(self._group(part), part, sinks)
+
+    def send_messages(self, messages: list[Message], sinks: Collection[str] | None = None) -> None:
+        """Send finished messages."""
+        self._delivery.wait_for_room()
+        events = list({id(message.event): message.event for message in messages}.values())
+        part = Part(events, None, messages, sum(len(message.body) for message in messages))
+        self._submit(self._group(part), part, sinks)
+
+    def _group(self, part: Part) -> Group:
+        effects = [self.bookkeeper.stale(staleness) for staleness in dict.fromkeys(part.stale)]
+        for event, error in part.failures:
+            effects += self.bookkeeper.dead_letter(event, error)
+        if topics := self._dispatcher.ledger.take_new():
+            effects.append(partial(self._topic_store.apply, writes=topics))
+        return Group(part.events, part.size, None, effects)
+
+    def _complete(self, group: Group, batch: Batch) -> list[Effect]:
+        """Make `group` the end of `batch`. Returns the effects that need its position."""
+        self._writes.update(batch.writes or {})
+        group.watermark = batch.watermark
+        if self._dispatcher.wants_commits and not batch.boundary:
+            group.position = self._resume_point(group.events)
+            return []
+        group.position = batch.position
+        writes, self._writes = self._writes, {}
+        moving: list[Effect] = [partial(self._source_store.apply, writes=writes)] if writes else []
+        group.effects += moving
+        return moving
+
+    def _resume_point(self, done: Sequence[Event]) -> Position | None:
+        for event in reversed(done):
+            if event.op == "commit" or not self._dispatcher.wants_commits:
+                return event.position
+        return None
+
+    def _submit(
+        self, group: Group, part: Part, sinks: Collection[str] | None, moving: Sequence[Effect] = ()
+    ) -> None:
+        for sink, watcher in self.watchers:
+            if part.messages and (sinks is None or sink in sinks):
+                watcher(self._delivery.lanes[sink].share(part.messages))
+        events = [*part.events, part.unfinished] if part.unfinished else part.events
+        rejected = partial(self._rejected, group, events, moving)
+        self._delivery.submit(group, part.messages, rejected, sinks)
+
+    def _rejected(
+        self,
+        group: Group,
+        events: list[Event[Any]],
+        moving: Sequence[Effect],
+        sink: str,
+        rejections: list[Rejection],
+    ) -> None:
+        # A message's own event may be a handler's reworking of the source's, under the same id.
+        places = {event.id: place for place, event in enumerate(events)}
+        for message, reason in rejections:
+            place = places.get(message.event.id)
+            event = message.event if place is None else events[place]
+            problem = (
+                f"Sink {sink} refused a message on {message.topic} "
+                f"for {self._dispatcher.locate(event)}: {reason}"
+            )
+            if self._pipeline.on_error == "dead_letter":
+                group.effects += self.bookkeeper.dead_letter(event, problem, sink, message)
+                continue
+            cure = "Nothing is lost: mend the cause and run again, or set `on_error: dead_letter`."
+            group.fault = group.fault or AdpipeError(problem, cure)
+            group.effects = [effect for effect in group.effects if effect not in moving]
+            group.watermark = None
+            # With a second refusal, which may be of an earlier event, stay behind the whole group.
+            first = group.fault.args[0] is problem
+            done = events[: place or 0] if first and group.position else []
+            group.position = self._resume_point(done)
+            return

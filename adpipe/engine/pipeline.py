@@ -1,0 +1,119 @@
+"""Runs one pipeline in this process: waits for its lease, then runs one session after another."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import cached_property
+
+from adpipe.config import Config
+from adpipe.dispatch.loading import LoadedHandlers, load_handlers
+from adpipe.engine.health import Health
+from adpipe.engine.session import Goal, Session
+from adpipe.errors import AdpipeError, LeaseLost, Stop, Unavailable
+from adpipe.jobs import Restart
+from adpipe.retry import Outage
+from adpipe.state import PipelineState, State
+from adpipe.state.lease import Lease
+
+_STANDBY_POLL = 0.5
+
+log = logging.getLogger(__name__)
+
+
+class Pipeline:
+    def __init__(self, config: Config, name: str | None, goal: Goal) -> None:
+        self._config = config
+        self._pipeline = config.pipeline(name)
+        self._goal = goal
+        self._outage = Outage(f"Pipeline {self._pipeline.name}", goal.stop, goal.patience)
+        self.health = Health(self._pipeline)
+        self.health.probes["pipeline"] = lambda: {"pipeline": self._outage.trouble}
+
+    def run(self) -> None:
+        """Until the goal is met, a handler raises `Stop`, or a fault that needs a person."""
+        try:
+            self._handlers  # noqa: B018 - a broken handler is reported before anything connects
+            self._persist(self._stand_by)
+        except AdpipeError as error:
+            self._failed(error)
+            raise
+
+    def run_holding(self, state: PipelineState, lease: Lease) -> None:
+        """`run`, with the lease acquired. Raises `LeaseLost` if another process takes it."""
+        health = self.health
+        health.state = "starting"
+        health.probes["lease"] = lambda: {"lease": _lease_trouble(lease)}
+
+        def session() -> None:
+            health.caught_up_at = health.caught_up_at or _last_caught_up(state)
+            Session(self._config, self._handlers, state, lease, health, self._goal).run(
+                self._outage
+            )
+
+        with lease.kept(lambda connection: state.update(connection, report=health.report())):
+            try:
+                self._persist(session, lease)
+            except Stop:
+                if not self._goal.stop.is_set():
+                    log.info("Stopped by a handler, before the event that it was given.")
+            except LeaseLost:
+                raise
+            except AdpipeError as error:
+                self._failed(error)  # before the last report is stored
+                raise
+            finally:
+                del health.probes["lease"]
+            health.state = "stopped"
+
+    @cached_property
+    def _handlers(self) -> LoadedHandlers:
+        return load_handlers(self._pipeline)
+
+    def _persist(self, attempt: Callable[[], None], lease: Lease | None = None) -> None:
+        while not self._goal.stop.is_set():
+            try:
+                return attempt()
+            except Restart:
+                continue
+            except Unavailable as error:
+                if lease and lease.lost:
+                    raise LeaseLost(f"Another process has taken over {lease.name}.") from error
+                self._outage.wait(error)
+        return None
+
+    def _stand_by(self) -> None:
+        with State(self._config) as database:
+            state = database.pipeline(self._pipeline.name)
+            lease, began = state.lease(), time.monotonic()
+            while not lease.acquire():
+                holder = lease.holder() or {}
+                where = f"process {holder.get('pid')} on {holder.get('host')}"
+                if self._goal.patience and time.monotonic() - began > self._config.lease + 1:
+                    raise AdpipeError(
+                        f"The pipeline {state.name} is already running, as {where}.",
+                        "Stop that one first, or leave out --until-idle to stand by.",
+                    )
+                if self.health.state != "standby":
+                    log.info("Standing by: %s holds the lease.", where)
+                self.health.state = "standby"
+                self.health.stage = self.health.caught_up_at = None
+                self._outage.end()
+                if self._goal.stop.wait(_STANDBY_POLL):
+                    return
+            self.run_holding(state, lease)
+
+    def _failed(self, error: AdpipeError) -> None:
+        self.health.state, self.health.error = "failed", str(error)
+
+
+def _last_caught_up(state: PipelineState) -> float | None:
+    moment: float | None = (state.record().report or {}).get("caught_up_at")
+    return moment
+
+
+def _lease_trouble(lease: Lease) -> str | None:
+    try:
+        lease.check()
+    except LeaseLost as error:
+        return lease.trouble or str(error)
+    return lease.trouble
