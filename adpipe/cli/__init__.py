@@ -1,0 +1,49 @@
+"""The `adpipe` command. Each subcommand imports what is slow itself, to keep --help quick."""
+
+import logging
+from typing import Any
+
+import click
+
+from adpipe import logs
+from adpipe.cli import backfill, dead_letters, doctor, init, plugins, position, run, status, tail
+from adpipe.cli.shared import Invocation
+from adpipe.errors import AdpipeError
+from adpipe.hooks import plugin_commands
+from adpipe.logs import printable
+
+_BUILT_IN = (
+    backfill.backfill, dead_letters.dead_letters, doctor.doctor, init.init, plugins.plugins,
+    position.position, run.run, status.stale, status.status, tail.tail,
+)  # fmt: skip
+
+
+class _Adpipe(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except AdpipeError as error:
+            if ctx.ensure_object(Invocation).json_logs:
+                logging.getLogger("adpipe").error("%s", error)
+            else:
+                lines = map(printable, f"Error: {error}".split("\n"))
+                click.echo("\n".join(lines), err=True)
+            ctx.exit(error.exit_status)
+
+
+def command() -> click.Group:
+    """The command with all its subcommands, the plugins' among them."""
+
+    @click.group("adpipe", cls=_Adpipe, context_settings={"help_option_names": ["-h", "--help"]})
+    @click.version_option(package_name="adpipe")
+    def adpipe() -> None:
+        """Change data capture: from MySQL, MongoDB or files, through your handlers, to sinks."""
+
+    for subcommand in (*plugin_commands(), *_BUILT_IN):
+        adpipe.add_command(subcommand)
+    return adpipe
+
+
+def main() -> None:
+    logs.configure()
+    command()(prog_name="adpipe")

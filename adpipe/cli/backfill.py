@@ -1,0 +1,64 @@
+from typing import TYPE_CHECKING
+
+import click
+
+from adpipe.cli.shared import (
+    config_option,
+    json_option,
+    pipeline_option,
+    print_json,
+    progress_bar,
+    say,
+)
+from adpipe.errors import AdpipeError
+
+if TYPE_CHECKING:
+    from adpipe.config import Config
+
+
+@click.command()
+@click.argument("tables", nargs=-1)
+@config_option
+@pipeline_option
+@click.option("--sink", "sinks", multiple=True, help="Only to this sink; repeatable.")
+@click.option("--cancel", is_flag=True, help="Give up the backfills and snapshot under way.")
+@json_option
+def backfill(
+    tables: tuple[str, ...],
+    config: "Config",
+    pipeline: str | None,
+    sinks: tuple[str, ...],
+    cancel: bool,
+    as_json: bool,
+) -> None:
+    """Resend the rows of TABLES (globs) through the pipeline, between live changes.
+
+    An interrupted backfill goes on where it was, when the pipeline or this command runs again.
+    """
+    from adpipe.runtime import State, run_job
+
+    chosen = config.pipeline(pipeline)
+    if cancel:
+        with State(config) as state:
+            jobs = state.pipeline(chosen.name).jobs
+            scans = [job for job in jobs.pending() if job.kind in ("backfill", "snapshot")]
+            for job in scans:
+                jobs.remove(job.id)
+        if not scans:
+            raise AdpipeError("No backfill or snapshot is under way.")
+        return
+    if not tables:
+        raise click.UsageError('Name the tables, or "*" for all.')
+    for sink in sinks:
+        chosen.make_sink(sink)  # refuses an unknown name
+    arguments = {"tables": list(tables), "sinks": list(sinks) or None}
+    with progress_bar("Backfill") as show:
+        result = run_job(
+            config, pipeline, "backfill", arguments, lambda done: show(done["rows"], done["total"])
+        )
+    if as_json:
+        print_json(result)
+        return
+    say(f"Rows sent: {result['rows']:,}.")
+    for table, why in result["left_out"].items():
+        say(f"{table} was left out: {why}.")

@@ -1,0 +1,106 @@
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+import click
+import msgspec
+
+from adpipe.cli.shared import (
+    config_option,
+    json_option,
+    pipeline_argument,
+    pipeline_option,
+    print_json,
+    say,
+)
+from adpipe.encoding import encode
+from adpipe.errors import ConfigError
+
+if TYPE_CHECKING:
+    from adpipe.config import Config
+
+
+@click.group("dead-letters")
+def dead_letters() -> None:
+    """Events that a handler failed on, and messages that a sink refused."""
+
+
+@dead_letters.command("list")
+@pipeline_argument
+@config_option
+@json_option
+def list_(pipeline: str | None, config: "Config", as_json: bool) -> None:
+    """Show the dead letters, oldest first."""
+    from adpipe.state import State
+
+    with State(config) as state:
+        letters = state.pipeline(config.pipeline(pipeline).name).dead_letters
+        if as_json:  # streamed, as there may be millions
+            click.echo("[", nl=False)
+            for count, (number, letter) in enumerate(letters.all()):
+                entry = encode({"number": number, **msgspec.structs.asdict(letter)})
+                click.echo(b",\n" * bool(count) + entry, nl=False)
+            click.echo("]")
+            return
+        for number, letter in letters.all():
+            moment = datetime.fromtimestamp(letter.failed_at)
+            key = encode(letter.key).decode()
+            say(
+                f"{number}  {moment:%Y-%m-%d %H:%M:%S}  {letter.op} {letter.table} {key}", bold=True
+            )
+            say("    " + letter.error.replace("\n", "\n    "))
+        say(f"Dead letters: {letters.count()}.")
+
+
+@dead_letters.command()
+@click.argument("numbers", nargs=-1, type=int)
+@config_option
+@pipeline_option
+@click.option("--all", "every", is_flag=True, help="Every dead letter; the default.")
+@json_option
+@click.pass_context
+def retry(
+    context: click.Context,
+    numbers: tuple[int, ...],
+    config: "Config",
+    pipeline: str | None,
+    every: bool,
+    as_json: bool,
+) -> None:
+    """Send each letter's key as the source now has it; replay notifications as they were."""
+    result = _run("retry dead letters", () if every else numbers, config, pipeline)
+    if as_json:
+        print_json(result)
+    else:
+        say(f"Retried: {result['retried']}. Failed again: {result['failed']}.")
+    context.exit(1 if result["failed"] else 0)
+
+
+@dead_letters.command()
+@click.argument("numbers", nargs=-1, type=int)
+@config_option
+@pipeline_option
+@click.option("--all", "every", is_flag=True, help="Every dead letter.")
+@json_option
+def drop(
+    numbers: tuple[int, ...], config: "Config", pipeline: str | None, every: bool, as_json: bool
+) -> None:
+    """Forget dead letters. Their tables stay stale."""
+    if bool(numbers) == every:
+        raise click.UsageError("Give the letters' numbers, or --all.")
+    result = _run("drop dead letters", numbers, config, pipeline)
+    if as_json:
+        print_json(result)
+    else:
+        say(f"Dropped: {result['dropped']}.")
+
+
+def _run(kind: str, numbers: tuple[int, ...], config: "Config", pipeline: str | None) -> Any:
+    from adpipe.runtime import State, run_job
+
+    with State(config) as state:
+        unknown, newest = set(numbers), 0
+        for newest, _ in state.pipeline(config.pipeline(pipeline).name).dead_letters.all():
+            unknown.discard(newest)
+    if unknown:
+        raise ConfigError(f"There is no dead letter {min(unknown)}.", "See `dead-letters list`.")
+    return run_job(config, pipeline, kind, {"numbers": list(numbers), "newest": newest})

@@ -1,0 +1,121 @@
+"""What commands have in common, the plugins' commands too."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+import click
+
+from adpipe import registry
+from adpipe.encoding import encode
+from adpipe.errors import ConfigError
+from adpipe.logs import printable
+
+if TYPE_CHECKING:
+    from adpipe.config import Config
+
+__all__ = [
+    "config_option", "json_option", "pipeline_argument", "pipeline_option", "print_json",
+    "progress_bar", "say",
+]  # fmt: skip
+
+
+@dataclass
+class Invocation:
+    #: The supervisor's own config, for the commands that it runs.
+    config: "Config | None" = None
+    json_logs: bool = False
+
+
+class _ConfigFile(click.ParamType):  # type: ignore[type-arg]
+    name = "file"
+
+    def convert(self, value: Any, param: Any, ctx: click.Context | None) -> "Config":
+        from adpipe.config import load_config
+
+        given = ctx.ensure_object(Invocation).config if ctx else None
+        return given or load_config(value)
+
+
+#: Passes the loaded `Config` as `config`.
+config_option = click.option(
+    "-c", "--config", type=_ConfigFile(), default="adpipe.yaml", show_default=True,
+    help="The config file.",
+)  # fmt: skip
+#: Passes `as_json`.
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+#: Both pass `pipeline`, a name or None. The option is for commands with arguments of their own.
+pipeline_argument = click.argument("pipeline", required=False)
+pipeline_option = click.option("-p", "--pipeline", help="Needed if the config has several.")
+
+
+def print_json(value: Any) -> None:
+    click.echo(encode(value))
+
+
+def say(text: str, **style: Any) -> None:
+    """Print a report for people; names and values in it cannot steer the terminal."""
+    click.secho("\n".join(map(printable, text.split("\n"))), **style)
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[int, int | None], None]]:
+    """Shows rows, rate and time left on a terminal. Call it with the rows done and expected."""
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TextColumn("{task.completed:,.0f} rows  {task.fields[rate]:,.0f}/s"),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(
+        *columns, console=console, disable=not console.is_terminal, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(printable(title), total=None, rate=0)
+
+        def show(done: int, expected: int | None) -> None:
+            total = max(done, expected) if expected else None
+            bar.update(task, completed=done, total=total, rate=bar.tasks[0].speed or 0)
+
+        yield show
+
+
+def source_at(url: str) -> dict[str, Any]:
+    """The config's `source` for a URL, or for the path of a folder."""
+    scheme, is_url, rest = url.partition("://")
+    if not is_url or scheme == "file":
+        return {"type": "files", "path": str(Path(unquote(rest) if is_url else url).absolute())}
+    names = [point.name for point in registry.entry_points("sources")]
+    # The likeliest first, so that the others are not imported.
+    for name in sorted(names, key=lambda name: not scheme.startswith(name)):
+        if scheme == name or scheme in registry.load_entry_point("sources", name).schemes:
+            return {"type": name, "url": url}
+    raise ConfigError(f"No installed source reads {scheme}://.", registry.suggestion(scheme, names))
+
+
+def place_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Options that name a place in the source's log; pass their values to `chosen_place`."""
+    options = (
+        click.option("--now", is_flag=True, help="The end of the log."),
+        click.option("--earliest", is_flag=True, help="The oldest change that the log still has."),
+        click.option("--time", help="The first change at or after this ISO 8601 time."),
+        click.option("--file", help="A binlog file (MySQL)."),
+        click.option("--offset", help="A transaction's offset in that file (MySQL)."),
+        click.option("--gtid", help="The set of transactions already done (MySQL)."),
+    )
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def chosen_place(now: bool, earliest: bool, **parts: str | None) -> str | dict[str, str] | None:
+    named = {name: value for name, value in parts.items() if value is not None}
+    if now + earliest + len(named.keys() - {"offset"}) > 1:
+        raise click.UsageError("Name only one place.")
+    return "now" if now else "earliest" if earliest else named or None

@@ -1,0 +1,110 @@
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from adpipe.cli.shared import config_option, json_option, pipeline_option, print_json, say
+from adpipe.patterns import Patterns
+from adpipe.settings import parse_duration
+
+if TYPE_CHECKING:
+    from adpipe.config import Config
+
+_OWN_LINES = {
+    "state", "stage", "holder", "position", "position_text", "lag", "last_contact", "troubles",
+    "error", "stale", "problems",
+}  # fmt: skip
+
+
+@click.command()
+@click.argument("pipelines", nargs=-1)
+@config_option
+@json_option
+@click.option("--check", is_flag=True, help="Exit 1 unless every pipeline is running and well.")
+@click.option("--max-lag", type=parse_duration, metavar="DURATION", help="Check the lag too.")
+@click.pass_context
+def status(
+    context: click.Context,
+    pipelines: tuple[str, ...],
+    config: "Config",
+    as_json: bool,
+    check: bool,
+    max_lag: float | None,
+) -> None:
+    """Show each pipeline's state, position, lag, dead letters and stale tables."""
+    from adpipe.state import State
+    from adpipe.status import pipeline_status, problems
+
+    chosen = [config.pipeline(name) for name in pipelines or config.pipelines]
+    with State(config) as state:
+        statuses = {pipeline.name: pipeline_status(pipeline, state) for pipeline in chosen}
+    if check or max_lag is not None:
+        for entry in statuses.values():
+            entry["problems"] = problems(entry, max_lag)
+    if as_json:
+        print_json({"pipelines": statuses})
+    else:
+        for name, entry in statuses.items():
+            _show(name, entry)
+    context.exit(1 if any(entry.get("problems") for entry in statuses.values()) else 0)
+
+
+def _show(name: str, entry: dict[str, Any]) -> None:
+    holder = entry["holder"]
+    heading = [
+        entry["state"],
+        entry["stage"],
+        holder and f"process {holder['pid']} on {holder['host']}",
+    ]
+    say(f"{name}: {', '.join(filter(None, heading))}", bold=True)
+    lines = [
+        ("position", entry["position_text"]),
+        ("lag", None if entry["lag"] is None else f"{entry['lag']:.1f} s"),
+        ("error", entry["error"]),
+        *(("trouble", f"{part}: {text}") for part, text in entry["troubles"].items()),
+        *((key.replace("_", " "), _brief(entry[key])) for key in entry if key not in _OWN_LINES),
+        *(
+            ("stale", f"{mark['table']} in sink {mark['sink']}: {mark['reason']}.\n{mark['cure']}")
+            for mark in entry["stale"]
+        ),
+        *(("check failed", problem) for problem in entry.get("problems", ())),
+    ]
+    for label, text in lines:
+        if text:
+            say(f"  {label:<13} " + text.replace("\n", "\n" + " " * 16))
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_brief(item)}" for key, item in value.items() if _brief(item))
+    if isinstance(value, list):
+        return ", ".join(map(_brief, value))
+    if isinstance(value, float):
+        return f"{value:.0f}"
+    return "" if value is None or value is False else str(value)
+
+
+@click.group()
+def stale() -> None:
+    """Stale marks. `status` lists them, each with its cure."""
+
+
+@stale.command()
+@click.argument("tables", nargs=-1, required=True)
+@config_option
+@pipeline_option
+@click.option("--sink", "sinks", multiple=True, help="Only in this sink; repeatable.")
+def clear(
+    tables: tuple[str, ...], config: "Config", pipeline: str | None, sinks: tuple[str, ...]
+) -> None:
+    """Remove the marks of TABLES, once you have mended their copies yourself."""
+    from adpipe.runtime import State, run_job
+
+    with State(config) as state:
+        marks = [
+            mark.id
+            for mark in state.pipeline(config.pipeline(pipeline).name).stale.all()
+            if mark.staleness.table in Patterns(tables) and (not sinks or mark.sink in sinks)
+        ]
+    if marks:
+        run_job(config, pipeline, "clear stale", {"marks": marks})
+    say(f"Marks cleared: {len(marks)}.")

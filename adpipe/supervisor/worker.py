@@ -1,0 +1,107 @@
+"""The program that the supervisor's children run. Its order comes on standard input."""
+
+import faulthandler
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import BinaryIO
+
+import msgspec
+
+from adpipe import logs
+from adpipe.config import Config, load_config
+from adpipe.errors import AdpipeError
+from adpipe.processes import die_with_parent, on_signal
+from adpipe.supervisor.orders import Order
+
+_REPORT_INTERVAL = 0.5
+_BUG = 70
+
+log = logging.getLogger("adpipe")
+
+
+def main() -> int:
+    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
+    die_with_parent(order.parent)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    faulthandler.register(signal.SIGUSR1)
+    name = order.arguments[0] if order.task == "pipeline" else None
+    logs.configure(order.options.log_level, order.options.json_logs, name)
+    with os.fdopen(order.reports, "wb") as reports:
+        try:
+            config = load_config(order.config_path, order.config_text)
+            if order.task == "pipeline":
+                _run_pipeline(config, order, reports)
+            elif order.task == "command":
+                _run_command(config, order)
+            else:
+                _try_handlers(config, order)
+        except AdpipeError as error:
+            log.error("%s", error)
+            _send(reports, {"state": "failed", "error": str(error), "final": True})
+            return error.exit_status
+        except Exception:
+            log.exception("This is a bug in adpipe or a plugin.")
+            return _BUG
+    return 0
+
+
+def _run_pipeline(config: Config, order: Order, reports: BinaryIO) -> None:
+    from adpipe.engine.pipeline import Pipeline
+    from adpipe.engine.session import Goal
+
+    goal = Goal(idle_after=order.started_at if order.options.until_idle else None)
+    on_signal([signal.SIGTERM, signal.SIGINT], goal.stop.set)
+    pipeline = Pipeline(config, order.arguments[0], goal)
+    ended = threading.Event()
+
+    def report() -> None:
+        while not ended.wait(_REPORT_INTERVAL):
+            _send(reports, pipeline.health.report(counts=True))
+
+    reporter = threading.Thread(target=report, name="reports", daemon=True)
+    reporter.start()
+    # Thousands of rows are alive at once and hardly any is in a cycle.
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)
+    try:
+        pipeline.run()
+    finally:
+        ended.set()
+        reporter.join()
+        # A signal that did not come from the supervisor is no reason to stay down.
+        final = pipeline.health.state == "stopped" and not goal.stop.is_set()
+        _send(reports, pipeline.health.report(counts=True) | {"final": final})
+
+
+def _run_command(config: Config, order: Order) -> None:
+    from adpipe.cli import command
+    from adpipe.cli.shared import Invocation
+
+    sys.stdout = sys.stderr  # standard output may be a sink's
+    command()(order.arguments, "adpipe", obj=Invocation(config, order.options.json_logs))
+
+
+def _try_handlers(config: Config, order: Order) -> None:
+    from adpipe.checks import try_handlers
+
+    for name in order.arguments:
+        try_handlers(config.pipeline(name))
+
+
+def _send(reports: BinaryIO, report: dict[str, object]) -> None:
+    with suppress(BrokenPipeError):
+        reports.write(msgspec.json.encode(report) + b"\n")
+        reports.flush()
+
+
+if __name__ == "__main__":
+    status = main()
+    logging.shutdown()
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)  # a thread that a handler left running must not keep the process up
