@@ -1,0 +1,131 @@
+"""What the benchmarks share: the workload's log, a measured run, and the report."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import psutil
+
+from adpipe.testing import Project
+from adpipe.testing.servers import MySQL
+from benchmarks import workload
+
+#: BENCH_SCALE=0.1 makes a quick, rough run.
+SCALE = float(os.environ.get("BENCH_SCALE", 1))
+
+HANDLER = """
+import adpipe
+
+class Ads(adpipe.Handler):
+    tables = ["*.ads"]
+
+    def on_write(self, event):
+        return event.message()
+
+    on_update = on_delete = on_snapshot = on_write
+"""
+
+results: list[dict[str, Any]] = []
+
+
+def scaled(count: int, multiple_of: int = 1000) -> int:
+    return max(1, round(count * SCALE / multiple_of)) * multiple_of
+
+
+def report(
+    name: str, value: float, unit: str, *, target: float | None = None, at_most: float | None = None
+) -> float:
+    """Print a figure; `target` is the least that it should be."""
+    verdict = ""
+    if target is not None:
+        verdict = f"{'meets' if value >= target else 'MISSES'} at least {target:,g}"
+    if at_most is not None:
+        verdict = f"{'meets' if value <= at_most else 'MISSES'} at most {at_most:,g}"
+    shown = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    print(f"{name:<64} {shown:>10} {unit:<10} {verdict}".rstrip(), flush=True)
+    results.append({"name": name, "value": value, "unit": unit, "verdict": verdict})
+    return value
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with TemporaryDirectory(prefix="adpipe-bench-") as folder:
+        yield Path(folder)
+
+
+@dataclass
+class Log:
+    """A stretch of a server's binlog that holds the workload."""
+
+    server: MySQL
+    database: str
+    changes: int
+    file: str
+    offset: int
+
+    def source(self, **keys: Any) -> dict[str, Any]:
+        start = {"file": self.file, "offset": self.offset}
+        return {"type": "mysql", "url": self.server.url, "start": start, **keys}
+
+
+def write_log(server: MySQL, database: str, changes: int, per_transaction: int) -> Log:
+    """Write the workload. Read it before writing another, since readers go on to the log's end."""
+    server.execute(f"CREATE DATABASE {database}", "FLUSH BINARY LOGS")
+    (end,) = server.query("SHOW BINARY LOG STATUS")
+    with server.connect(database) as connection:
+        workload.write(connection, changes, per_transaction)
+    return Log(server, database, changes, end["File"], end["Position"])
+
+
+@dataclass
+class Run:
+    #: From the command's start to its exit.
+    seconds: float
+    #: Of the command and its children.
+    cpu_seconds: float
+    #: The highest sum of their resident memory, in MB.
+    peak_mb: float
+    stdout: str
+
+
+def measure_run(project: Project, *arguments: str) -> Run:
+    """Run a command, by default `run --until-idle`, as a user would. It must exit 0."""
+    before, began, peak = os.times(), time.perf_counter(), 0
+    with project.start(*arguments or ("run", "--until-idle")) as process:
+        family, looks = [], 0
+        while process.running:
+            with suppress(psutil.Error):
+                if looks % 10 == 0:  # listing children reads all of /proc
+                    family = [psutil.Process(process.pid), *process.children()]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            looks += 1
+            time.sleep(0.03)
+        seconds, after = time.perf_counter() - began, os.times()
+        assert process.wait() == 0, process.log
+        cpu = sum(after[2:4]) - sum(before[2:4])
+        return Run(seconds, cpu, peak / 1e6, process.stdout)
+
+
+def count_lines(path: Path) -> int:
+    with path.open("rb") as file:
+        return sum(block.count(b"\n") for block in iter(lambda: file.read(2**20), b""))
+
+
+def run_to_jsonl(log: Log, expected: int | None = None, **source: Any) -> Run:
+    """The whole pipeline over `log`: handler, JSON, jsonl sink, checkpoints; the count checked."""
+    with scratch() as folder:
+        project = Project(folder, log.source(**source), handlers=HANDLER)
+        run = measure_run(project)
+        delivered = count_lines(folder / "changes.jsonl")
+        assert delivered == (log.changes if expected is None else expected), delivered
+        return run
+
+
+def save(path: Path) -> None:
+    path.write_text(json.dumps(results, indent=1) + "\n")
