@@ -1,0 +1,258 @@
+"""Keeps Meilisearch indexes equal to their topics.
+
+Meilisearch has no document versions, but runs tasks in the order that they arrive. So there is one
+task at a time, and the next is sent only when it has ended.
+"""
+
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from adpipe.http_client import HttpClient
+from adpipe.plugin import AdpipeError, Finding, SinkContext, Size, Topics, Unavailable
+from adpipe_search.ids import Ids
+from adpipe_search.settings import IndexSettings, SearchSettings
+from adpipe_search.sink import INFIX, STAMP, Change, Refusal, SearchSink, halves
+
+_PAGE = 1000
+_SLOW_TASK = 60.0
+#: Errors that one document causes, though its whole task fails.
+_is_about_a_document = re.compile(r"document|vector|geo|malformed_payload").search
+
+
+class MeilisearchSettings(SearchSettings, frozen=True, kw_only=True):
+    indexes: dict[str, IndexSettings] = {}
+    # Each task has a cost that grows with the index, so fewer and larger ones are faster.
+    batch_bytes: Size = 32 * 2**20
+
+    def __post_init__(self) -> None:
+        for name in self.indexes:
+            if name != (legal := MeilisearchSink.index_name(name)):
+                raise ValueError(f"Meilisearch allows no index `{name}`; try `{legal}`")
+
+
+class MeilisearchSink(SearchSink[MeilisearchSettings]):
+    Settings = MeilisearchSettings
+    engine = "Meilisearch"
+    ids = Ids("[A-Za-z0-9_-]")
+    float_error = 1e-15  # its JSON parser can miss a float's last bits
+
+    def __init__(self, settings: MeilisearchSettings, context: SinkContext) -> None:
+        super().__init__(settings, context)
+        self._primary_keys: dict[str, str | None] = {}
+
+    @property
+    def indexes(self) -> Mapping[str, IndexSettings]:
+        return self.settings.indexes
+
+    @staticmethod
+    def index_name(topic: str) -> str:
+        return re.sub(r"[^A-Za-z0-9_-]", "_", topic)[:370] or "_"
+
+    def connect(self) -> HttpClient:
+        settings = self.settings
+        headers = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
+        return HttpClient(settings.url, tls=settings.tls, timeout=settings.timeout, headers=headers)
+
+    def _path(self, index: str) -> str:
+        return f"/indexes/{self.place(index)}"
+
+    def ensure(self, index: str) -> None:
+        # Asked each time, since a write to a missing index would make one without its settings.
+        found = self.fetch("GET", self._path(index))
+        if index in self._primary_keys and not found:
+            self.note_lost(index)
+        if not found or not (found["primaryKey"] or index in self._primary_keys):
+            self._succeed("PATCH", f"{self._path(index)}/settings", json=self._settings_of(index))
+        self._primary_keys[index] = found and found["primaryKey"]
+
+    def _settings_of(self, index: str) -> dict[str, Any]:
+        wanted = self.indexes.get(index, IndexSettings()).settings
+        if wanted is None and self.build:
+            wanted = self.fetch("GET", f"/indexes/{index}/settings")
+        return wanted or {}
+
+    def added_fields(self, topic: str, id: str) -> bytes:
+        return b'"_id":"%b",%b' % (id.encode(), _stamp_member(self.stamp(topic)))
+
+    def send(self, index: str, changes: list[Change]) -> tuple[list[Refusal], list[Change]]:
+        if gone := [change.id for change in changes if change.document is None]:
+            self._succeed("POST", f"{self._path(index)}/documents/delete-batch", json=gone)
+        written = [change for change in changes if change.document]
+        if written and (key := self._primary_keys[index]) not in (None, "_id"):
+            raise AdpipeError(*self._foreign_key(index, key))
+        return (self._add(index, written) if written else []), []
+
+    def _foreign_key(self, index: str, key: str | None) -> tuple[str, str]:
+        return (
+            f"The index {index} has the primary key `{key}`, but adpipe needs `_id`.",
+            f"Stop the pipeline and run `adpipe rebuild {self.context.name}`.",
+        )
+
+    def _add(self, index: str, changes: list[Change]) -> list[Refusal]:
+        error = self._run(
+            "POST",
+            f"{self._path(index)}/documents",
+            params={"primaryKey": "_id"},
+            content=b"\n".join([change.document or b"" for change in changes]),
+            headers={"Content-Type": "application/x-ndjson"},
+            allow=400,
+        )
+        if error is None:
+            return []
+        if not _is_about_a_document(error["code"]):
+            raise self._fault(error)
+        if len(changes) == 1:
+            return [(changes[0], f"{error['code']}: {error['message']}")]
+        return [refusal for half in halves(changes) for refusal in self._add(index, half)]
+
+    def _run(self, method: str, path: str, **options: Any) -> dict[str, Any] | None:
+        """Start a task and see it end; returns its error, if it has one."""
+        self.context.check_lease()
+        response = self.call(method, path, **options)
+        answer = response.json()
+        return self._outcome(answer["taskUid"]) if response.is_success else answer
+
+    def _succeed(self, method: str, path: str, **options: Any) -> None:
+        if error := self._run(method, path, **options):
+            raise self._fault(error)
+
+    def _outcome(self, uid: int) -> dict[str, Any] | None:
+        started, slow = time.monotonic(), False
+        while (task := self.fetch("GET", f"/tasks/{uid}")) and not task["finishedAt"]:
+            waited = time.monotonic() - started
+            if waited > _SLOW_TASK and not slow:
+                slow = True
+                self.context.report(f"Meilisearch has yet to finish the task {uid}.")
+            if self.context.closing.wait(min(0.002 + waited / 20, 0.25)):
+                raise Unavailable(f"Meilisearch has yet to finish the task {uid}.")
+        if slow:
+            self.context.report(None)
+        if not task or task["status"] not in ("succeeded", "failed"):
+            raise Unavailable(f"The task {uid} of Meilisearch was cancelled or lost.")
+        error: dict[str, Any] | None = task["error"]
+        return error
+
+    def _fault(self, error: dict[str, Any]) -> AdpipeError:
+        problem = f"A task of Meilisearch failed with {error['code']}: {error['message']}"
+        if error["type"] in ("internal", "system") or error["code"] == "index_not_found":
+            return Unavailable(problem)
+        return AdpipeError(problem, "Check what the sink has under `indexes`.")
+
+    def _page(self, index: str, offset: int, fields: str = "*", limit: int = _PAGE) -> list[Any]:
+        params = {"offset": offset, "limit": limit, "fields": fields}
+        page = self.fetch("GET", f"{self._path(index)}/documents", params=params)
+        return page["results"] if page else []
+
+    def _walk(self, index: str, key: str, fields: str = "*") -> Iterator[Any]:
+        """Each document, though a deletion moves all later ones to lower offsets.
+
+        Pages overlap. One that shares too little with the one before it may have jumped a gap, so
+        it is read again from further back.
+        """
+        offset, back, known = 0, _PAGE, set[Any]()
+        while True:
+            page = self._page(index, offset, fields)
+            shared = sum(document[key] in known for document in page)
+            if offset and shared < _PAGE // 100:
+                offset, back = max(0, offset - back // 2), back * 2
+                continue
+            yield from (document for document in page if document[key] not in known)
+            if len(page) < _PAGE:
+                return
+            offset, back, known = offset + _PAGE * 9 // 10, _PAGE, {each[key] for each in page}
+
+    def documents(self, index: str) -> Iterator[tuple[str, str | None, Any]]:
+        if key := self._primary_key(index):
+            for document in self._walk(index, key):
+                yield str(document[key]), _stamp_of(document), document
+
+    def _primary_key(self, index: str) -> str | None:
+        found = self.fetch("GET", self._path(index))
+        return found["primaryKey"] if found else None
+
+    def stamps(self, index: str, *, sample: bool = False) -> set[str]:
+        if self._primary_key(index) != "_id":
+            return set()
+        found = self._page(index, 0, STAMP) if sample else self._walk(index, "_id", f"_id,{STAMP}")
+        return {stamp for document in found if (stamp := _stamp_of(document))}
+
+    def clear(self, index: str, stamp: str, seq: int) -> None:
+        # A filter would need a change to the user's settings. Others may shift the offsets, so
+        # the last pass is one that finds nothing.
+        offset, deleted = 0, False
+        while True:
+            page = self._page(index, offset, f"_id,{STAMP}", limit=50 * _PAGE)
+            ids = [document["_id"] for document in page if _stamp_of(document) == stamp]
+            self.delete(index, ids, seq)
+            offset += len(page) - len(ids)
+            deleted |= bool(ids)
+            if not page and not deleted:
+                return
+            if not page:
+                offset, deleted = 0, False
+
+    def stamped_indexes(self) -> list[str]:
+        listing = self.fetch("GET", "/indexes", params={"limit": 10**6})
+        return [index["uid"] for index in listing["results"]]
+
+    def swap(self, build: str, topics: Topics) -> None:
+        shadow = self.shadow(build)
+        pairs = {shadow.place(index): index for index in self.indexes_for(topics)}
+        if not pairs or self._has_swapped(pairs):
+            return
+        try:
+            for index in pairs.values():
+                shadow.ensure(index)
+                self.ensure(index)
+        finally:
+            shadow.close()
+        self._succeed("POST", "/swap-indexes", json=[{"indexes": pair} for pair in pairs.items()])
+
+    def _has_swapped(self, shadows: Iterable[str]) -> bool:
+        for task in self.fetch("GET", "/tasks", params={"types": "indexSwap", "limit": 1000})[
+            "results"
+        ]:
+            names = {name for swap in task["details"]["swaps"] for name in swap["indexes"]}
+            if not names.isdisjoint(shadows) and task["status"] not in ("failed", "canceled"):
+                return self._outcome(task["uid"]) is None
+        return False
+
+    def discard(self, build: str) -> None:
+        for name in self.stamped_indexes():
+            if name.endswith(INFIX + build):
+                self._succeed("DELETE", f"/indexes/{name}")
+
+    def check(self) -> Iterator[Finding]:
+        yield Finding("ok", f"Meilisearch {self.call('GET', '/version').json()['pkgVersion']}.")
+        for name, index in self.indexes.items():
+            if (key := self._primary_key(name)) is None:
+                continue
+            if key != "_id":
+                yield Finding("error", *self._foreign_key(name, key))
+            actual = self.fetch("GET", f"/indexes/{name}/settings")
+            yield from self.drift(name, _as_sets(index.settings or {}), _as_sets(actual))
+
+
+@lru_cache(maxsize=1024)
+def _stamp_member(stamp: str) -> bytes:
+    # Values are searchable and names are not, so the stamp is a name.
+    return msgspec.json.encode({STAMP: {stamp: None}})[1:-1]
+
+
+def _stamp_of(document: dict[str, Any]) -> str | None:
+    member = document.get(STAMP)
+    return next(iter(member), None) if isinstance(member, dict) else None
+
+
+def _as_sets(settings: dict[str, Any]) -> dict[str, Any]:
+    """Meilisearch sorts each list whose order has no meaning."""
+    ordered = ("rankingRules", "searchableAttributes")
+    return {
+        name: sorted(value, key=str) if isinstance(value, list) and name not in ordered else value
+        for name, value in settings.items()
+    }

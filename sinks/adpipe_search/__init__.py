@@ -1,0 +1,1 @@
+"""What the sinks for search engines share: settings, routing, ids and the order of writes."""
