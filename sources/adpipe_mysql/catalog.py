@@ -1,7 +1,7 @@
 """What the server says of its tables now, in the terms that the stream uses for them.
 
-However many tables there are, a listing takes a fixed number of queries. The server shows an
-account only the tables on which it has some privilege.
+A listing takes three queries, and on MariaDB one more for each table that may hold JSON. The
+server shows an account only the tables on which it has some privilege.
 """
 
 import re
@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from adpipe.plugin import AdpipeError, Column, Table
-from adpipe_mysql.connection import Connection, Refused, quote
+from adpipe_mysql.connection import DENIED, Connection, Refused, quote
 from adpipe_mysql.settings import MySQLSettings
 
 SYSTEM_DATABASES = frozenset({
@@ -33,7 +33,7 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(["geometry", "geometrycollection", *_SHAPES], "geometry"),
     **dict.fromkeys([f"multi{shape}" for shape in _SHAPES], "geometry"),
 }
-_JSON_CHECK = re.compile(r"json_valid\(`((?:[^`]|``)+)`\)")
+_JSON_CHECK = re.compile(r" CHECK \(json_valid\(`((?:[^`]|``)+)`\)\),?$", re.MULTILINE)
 _MEMBER = re.compile(r"'((?:[^']|'')*)'")
 _RULES = "(?: ON DELETE ([A-Z ]+?))?(?: ON UPDATE ([A-Z ]+?))?,?$"
 _ACTING_RULES = ("CASCADE", "SET NULL", "SET DEFAULT")
@@ -180,13 +180,8 @@ class Catalog:
             f"index_name, seq_in_index, column_name, sub_part, collation, {usable}",
             "non_unique = 0",
         )
-        checks: dict[TableName, list[Any]] = defaultdict(list)
-        if self._connection.mariadb:
-            checks = self._about(
-                names, "check_constraints", "check_clause", database="constraint_schema"
-            )
         return [
-            self._shape(name, engine, kind, columns[name], indexes[name], checks[name])
+            self._shape(name, engine, kind, columns[name], indexes[name])
             for name, ((engine, kind),) in sorted(tables.items())
             if kind in ("BASE TABLE", "SYSTEM VERSIONED") and columns[name]
         ]
@@ -231,11 +226,19 @@ class Catalog:
                 " FROM information_schema.referential_constraints"
             )
             return
-        # MariaDB hides referential_constraints from an account that can only read.
         for database, table, name in list(keys):
             line = f"^  CONSTRAINT {re.escape(quote(name))} FOREIGN KEY .*\\){_RULES}"
-            if rules := re.search(line, self.definition(database, table) or "", re.MULTILINE):
+            if rules := re.search(line, self._shown(database, table), re.MULTILINE):
                 yield database, table, name, *rules.groups()
+
+    def _shown(self, database: str, table: str) -> str:
+        """MariaDB's catalog hides constraints from an account that only reads; this does not."""
+        try:
+            return self.definition(database, table) or ""
+        except Refused as refusal:
+            if refusal.code not in DENIED:
+                raise
+            return ""
 
     def _about(
         self,
@@ -243,10 +246,9 @@ class Catalog:
         view: str,
         columns: str,
         condition: str = "TRUE",
-        database: str = "table_schema",
     ) -> dict[TableName, list[Any]]:
         wanted = set(names)
-        where, args = f"{database} IN %s", [tuple({name[0] for name in wanted})]
+        where, args = "table_schema IN %s", [tuple({name[0] for name in wanted})]
         if len(wanted) <= _FEW_TABLES:
             where += " AND table_name IN %s"
             args.append(tuple({name[1] for name in wanted}))
@@ -255,7 +257,7 @@ class Catalog:
             where = where.replace(" IN ", " = ")
         found = defaultdict(list)
         for row in self._connection.query(
-            f"SELECT {database}, table_name, {columns} FROM information_schema.{view}"
+            f"SELECT table_schema, table_name, {columns} FROM information_schema.{view}"
             f" WHERE {where} AND {condition}",
             args,
         ):
@@ -270,10 +272,10 @@ class Catalog:
         kind: str,
         columns: list[Any],
         indexes: list[Any],
-        checks: list[Any],
     ) -> Shape:
-        tests = (_JSON_CHECK.fullmatch(clause) for (clause,) in checks)
-        json = {test[1].replace("``", "`") for test in tests if test}
+        may_hold_json = self._connection.mariadb and any(row[3] == "longtext" for row in columns)
+        checks = _JSON_CHECK.findall(self._shown(*name)) if may_hold_json else []
+        json = {column.replace("``", "`") for column in checks}
         fields = {row[1]: _field(row, row[1] in json) for row in sorted(columns)}
         unique = _indexes(indexes)
         marked = {row[1] for row in columns if row[2] == "PRI"}

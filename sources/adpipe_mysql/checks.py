@@ -84,7 +84,8 @@ def account(connection: Connection) -> str:
     return f"{connection.raw.escape(user)}@{connection.raw.escape(host)}"
 
 
-def _grants(connection: Connection) -> Iterator[Finding]:
+def privileges(connection: Connection) -> tuple[set[str], set[str]]:
+    """What the account may do everywhere, and what it may do somewhere."""
     # Without FOR, both servers include what the session's active roles give.
     lines = [line for (line,) in connection.query("SHOW GRANTS")]
     everywhere: set[str] = set()
@@ -94,6 +95,11 @@ def _grants(connection: Connection) -> Iterator[Finding]:
         anywhere |= privileges
         if grant[2] == "*.*":
             everywhere |= privileges
+    return everywhere, anywhere
+
+
+def _grants(connection: Connection) -> Iterator[Finding]:
+    everywhere, anywhere = privileges(connection)
     if "ALL PRIVILEGES" in everywhere:
         return
     missing = [] if anywhere & {"SELECT", "ALL PRIVILEGES"} else ["SELECT"]
@@ -111,7 +117,10 @@ def _grants(connection: Connection) -> Iterator[Finding]:
 
 
 def _idle_roles(connection: Connection, who: str) -> str:
-    roles = connection.query("SELECT role_name FROM information_schema.applicable_roles")
+    roles = connection.query(
+        "SELECT role_name FROM information_schema.applicable_roles"
+        + (" WHERE grantee = CURRENT_USER()" if connection.mariadb else "")
+    )
     active = connection.query("SELECT role_name FROM information_schema.enabled_roles")
     idle = sorted(role for (role,) in set(roles) - set(active))
     if not idle:

@@ -1,4 +1,3 @@
-# cython: annotation_typing=False
 """Turns the row packets of a text result set into rows, many at a time and free of I/O.
 
 The build compiles this module, with the types in `resultset.pxd`; it also runs as it is.
@@ -8,6 +7,10 @@ from collections.abc import Callable, Sequence
 from datetime import date, datetime
 from typing import Any
 
+import msgspec
+
+from adpipe_mysql.binlog.columns import json_text
+
 #: A packet of this length is continued by the next.
 FULL_PACKET = 0xFFFFFF
 
@@ -15,24 +18,37 @@ FULL_PACKET = 0xFFFFFF
 #: function, the text or the bytes are the value.
 Reader = tuple[Callable[[Any], Any] | None, bool]
 
+_date = date.fromisoformat
+_datetime = datetime.fromisoformat
+_json = msgspec.json.Decoder().decode
+
+
+def read_json(data: bytes) -> Any:
+    """As `json_text` reads it, which is slower and so left with the rare cases."""
+    try:
+        value = _json(data)
+    except (ValueError, RecursionError):
+        value = None
+    return json_text(data.decode("utf-8", "replace")) if value is None else value
+
 
 def read_date(text: str) -> date | str:
     try:
-        return date.fromisoformat(text)
+        return _date(text)
     except ValueError:
         return text
 
 
 def read_datetime(text: str) -> datetime | str:
     try:
-        return datetime.fromisoformat(text)
+        return _datetime(text)
     except ValueError:
         return text
 
 
 def read_timestamp(text: str) -> datetime | str:
     try:
-        return datetime.fromisoformat(text + "Z")
+        return _datetime(text + "Z")
     except ValueError:
         return text
 
@@ -77,13 +93,16 @@ class RowParser:
                 raise ValueError("a field of the result runs past the end of its row")
             value: Any
             if self.takes_text[index]:
-                try:
-                    value = data[at : at + length].decode("utf-8")
-                except UnicodeDecodeError:
-                    value = data[at : at + length].decode("utf-8", "replace")
+                value = data[at : at + length].decode("utf-8", "replace")
             else:
                 value = data[at : at + length]
             function = self.functions[index]
-            row[self.names[index]] = value if function is None else function(value)
+            if function is int:  # compiled, these two are then direct calls
+                value = int(value)
+            elif function is float:
+                value = float(value)
+            elif function is not None:
+                value = function(value)
+            row[self.names[index]] = value
             at += length
         return row

@@ -4,7 +4,6 @@ What comes out of SELECT must equal, in value and in type, what the decoder make
 """
 
 import base64
-import json
 import math
 import re
 import struct
@@ -13,19 +12,16 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-import msgspec
-
-from adpipe import JSON_NULL, Geometry
+from adpipe import Geometry
 from adpipe.plugin import Column, encode, format_time
 from adpipe_mysql.binlog.fields import shortest_float
 from adpipe_mysql.catalog import Field
 from adpipe_mysql.connection import quote
-from adpipe_mysql.resultset import Reader, read_date, read_datetime, read_timestamp
+from adpipe_mysql.resultset import Reader, read_date, read_datetime, read_json, read_timestamp
 
 _TIME = re.compile(r"(-?)(\d+):(\d\d):(\d\d)(?:\.(\d{1,6}))?")
 _ODD_DATE = re.compile(r"\d{4}-(0\d|1[012])-([012]\d|3[01])( \d\d:\d\d:\d\d(\.\d{1,6})?)?")
 _ADDRESS = re.compile(r"[0-9a-fA-F:.-]+")
-_decode_json = msgspec.json.Decoder().decode
 
 
 def _read_time(text: str) -> timedelta:
@@ -35,18 +31,6 @@ def _read_time(text: str) -> timedelta:
     whole = int(hours) * 3600 + int(minutes) * 60 + int(seconds)
     length = timedelta(0, whole, int(fraction.ljust(6, "0")))
     return -length if sign else length
-
-
-def _read_json(data: bytes) -> Any:
-    try:
-        value = _decode_json(data)
-    except ValueError:
-        text = data.decode("utf-8", "replace")
-        try:
-            value = json.loads(text)
-        except ValueError:
-            return text  # MariaDB's json_valid lets some of this through
-    return JSON_NULL if value is None else value
 
 
 _READERS: dict[str, Reader] = {
@@ -64,7 +48,7 @@ _READERS: dict[str, Reader] = {
     "datetime": (read_datetime, True),
     "timestamp": (read_timestamp, True),
     "time": (_read_time, True),
-    "json": (_read_json, False),
+    "json": (read_json, False),
     "geometry": (lambda data: Geometry(int.from_bytes(data[:4], "little"), data[4:]), False),
 }
 

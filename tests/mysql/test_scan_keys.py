@@ -191,7 +191,7 @@ def test_text_that_unicode_lacks_still_marks_its_place(server, name):
     create(
         server,
         name,
-        "CREATE TABLE t (k VARCHAR(3) CHARACTER SET cp1250 COLLATE cp1250_bin PRIMARY KEY, serial INT)",
+        "CREATE TABLE t (k VARCHAR(3) COLLATE cp1250_bin PRIMARY KEY, serial INT)",
         "INSERT INTO t VALUES ('?', 0), ('a', 1), (X'81', 2), (X'83', 3), (X'88', 4)",
     )
     with scanner_of(server, name) as scanner:
@@ -199,7 +199,7 @@ def test_text_that_unicode_lacks_still_marks_its_place(server, name):
 
 
 def test_configured_keys_scan_a_table_with_no_primary_key(server, name):
-    rows = "VALUES (NULL, NULL, 0), (NULL, 'a', 1), (NULL, 'a', 2), (1, NULL, 3), (1, 'a', 4), (2, 'b', 5)"
+    rows = "VALUES (NULL,NULL,0), (NULL,'a',1), (NULL,'a',2), (1,NULL,3), (1,'a',4), (2,'b',5)"
     create(
         server,
         name,
