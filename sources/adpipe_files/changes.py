@@ -22,6 +22,8 @@ from adpipe_files.settings import FilesSettings
 from adpipe_files.writers import Writers
 
 _SWEEP_STEP = 2000
+#: Renewing watches and sweeping after it takes at most one part of the time in this many.
+_RENEWAL_SHARE = 10
 
 
 class Settled(NamedTuple):
@@ -56,6 +58,7 @@ class Changes:
         #: When the sweep under way began, if it is of the whole folder.
         self._whole_sweep_began: float | None = None
         self._next_whole_sweep = math.inf
+        self._next_renewal = math.inf
         #: Every change before this time is a suspect, or was returned.
         self._noticed_until = 0.0
 
@@ -74,11 +77,14 @@ class Changes:
             self._directories |= dict.fromkeys(directories)
             for path in filter(self._folder.wants, files):
                 self.suspect(path, self._noticed_until)
-        if time.monotonic() >= self._next_whole_sweep:
+        if time.monotonic() >= self._whole_sweep_due():
+            self._next_whole_sweep = self._next_renewal = math.inf
             self._directories[b""] = None
-            self._next_whole_sweep = math.inf
+            if self._hints:
+                self._hints.renew()
         self._continue_sweeps()
-        if self._hints and self._noticed_until and not self._sweep and not self._directories:
+        sweeping = self._sweep or self._directories
+        if self._hints and not self._hints.suspect_watches and not sweeping:
             self._noticed_until = max(self._noticed_until, now - HINT_DELAY)
 
     def settled(self, deadline: float) -> Iterator[Settled]:
@@ -106,12 +112,16 @@ class Changes:
             return
         wake = self._due[0][0] if self._due else math.inf
         if not full:
-            wake = min(wake, self._next_whole_sweep)
+            wake = min(wake, self._whole_sweep_due())
         seconds = max(0.0, min(longest, wake - time.monotonic()))
         if self._hints and not full:
             self._hints.arrived.wait(seconds)
         else:
             time.sleep(seconds)
+
+    def _whole_sweep_due(self) -> float:
+        renewing = self._hints and self._hints.suspect_watches
+        return min(self._next_whole_sweep, self._next_renewal if renewing else math.inf)
 
     def _schedule(self, path: bytes, wait: float) -> None:
         heapq.heappush(self._due, (time.monotonic() + wait, next(self._order), path))
@@ -140,8 +150,9 @@ class Changes:
     def _end_sweep(self) -> None:
         if self._whole_sweep_began is not None:
             self._noticed_until = max(self._noticed_until, self._whole_sweep_began)
-            pause = self._settings.poll or self._settings.rescan
-            self._next_whole_sweep = time.monotonic() + pause
+            now, took = time.monotonic(), time.time() - self._whole_sweep_began
+            self._next_whole_sweep = now + (self._settings.poll or self._settings.rescan)
+            self._next_renewal = now + max(HINT_DELAY, _RENEWAL_SHARE * took)
         self._sweep = self._whole_sweep_began = None
 
     def _stamp(self, path: bytes) -> Stamp | None:

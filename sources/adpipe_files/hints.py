@@ -1,8 +1,10 @@
 """Collects inotify events, which only say where to look. Losing one delays a change, no more."""
 
 import errno
+import logging
 import os
 import threading
+import warnings
 from typing import NamedTuple
 
 from watchdog import events
@@ -25,6 +27,12 @@ _WANTED: list[type[events.FileSystemEvent]] = [
 ]  # fmt: skip
 
 
+# Its warning of a directory watched twice is answered by `renew`.
+warnings.filterwarnings("ignore", "Callback with id", RuntimeWarning, "watchdog")
+
+log = logging.getLogger(__name__)
+
+
 class Taken(NamedTuple):
     files: list[bytes]
     #: Each ends with a slash, but for the root, which is empty.
@@ -34,6 +42,8 @@ class Taken(NamedTuple):
 class Hints(events.FileSystemEventHandler):
     def __init__(self, root: bytes) -> None:
         self.arrived = threading.Event()
+        #: watchdog loses track of directories that move or go while it is adding their watches.
+        self.suspect_watches = False
         self._root = root
         self._lock = threading.Lock()
         self._files: dict[bytes, None] = {}
@@ -60,6 +70,13 @@ class Hints(events.FileSystemEventHandler):
         if self._observer.is_alive():
             self._observer.join()
 
+    def renew(self) -> None:
+        """Watch every directory anew. What happens meanwhile is missed, so sweep afterwards."""
+        self.stop()
+        self.suspect_watches = False
+        self._observer = Observer()
+        self.start()
+
     def confirm(self) -> None:
         threads = [self._observer, *self._observer.emitters]
         if not all(thread.is_alive() for thread in threads):
@@ -81,12 +98,14 @@ class Hints(events.FileSystemEventHandler):
         paths = [self._relative(path) for path in (event.src_path, event.dest_path) if path]
         with self._lock:
             if isinstance(event, events.EventsLostEvent):
+                log.info("The inotify queue overflowed, so the whole folder is compared.")
                 self._unclosed.clear()
                 self._directories[b""] = None
             elif event.is_synthetic:
                 return  # its directory has an event of its own
             elif event.is_directory:
                 self._directories |= dict.fromkeys(path and path + b"/" for path in paths)
+                self.suspect_watches |= not isinstance(event, events.DirCreatedEvent)
             else:
                 self._files |= dict.fromkeys(paths)
                 self._track_writer(event, paths)

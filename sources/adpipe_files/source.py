@@ -29,7 +29,7 @@ from adpipe_files.scanner import BATCH_BYTES, FolderScanner
 from adpipe_files.settings import FilesSettings
 
 #: Seconds between signs of life, and the longest that a batch is worked on.
-_PULSE = 0.25
+_PULSE = 0.2
 
 
 class FilesSource(Source[FilesSettings]):
@@ -106,8 +106,8 @@ class FilesSource(Source[FilesSettings]):
         if place.done:
             return f"change {place.done}"
         if place.since is None:
-            return "before every file"
-        return f"files changed after {datetime.fromtimestamp(place.since, UTC):%F %T} UTC"
+            return "the beginning"
+        return f"{datetime.fromtimestamp(place.since, UTC):%F %T} UTC"
 
     def _confirm(self) -> None:
         self._folder.confirm()

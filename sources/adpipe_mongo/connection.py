@@ -26,7 +26,7 @@ CODEC: CodecOptions[Row] = CodecOptions(
 )
 UNAUTHORIZED = 13
 _AUTHENTICATION_FAILED = 18
-_CANNOT_RESUME = {280, 286}
+_TOKEN_NOT_FOUND, _HISTORY_LOST = 280, 286
 # A lost or killed cursor, an election, a shutdown, a moved chunk, a timeout, an overloaded server.
 _PASSING = {
     6, 7, 24, 43, 50, 63, 70, 89, 91, 133, 134, 136, 150, 175, 189, 202, 211, 234, 237, 262, 462,
@@ -110,7 +110,14 @@ def explained() -> Iterator[None]:
 
 def _refusal(error: errors.OperationFailure) -> AdpipeError:
     reason = str((error.details or {}).get("errmsg", error))
-    if error.code in _CANNOT_RESUME:
+    if error.code == _TOKEN_NOT_FOUND:
+        return AdpipeError(
+            f"MongoDB cannot resume at the position: {reason.partition(' {_data')[0]}",
+            "If `tables` now leaves out the database of the last change, run `adpipe position set "
+            "--time` with the time that `adpipe position show` gives. If this deployment is another "
+            f"one, or was restored from a backup: {HISTORY_STEPS}",
+        )
+    if error.code == _HISTORY_LOST:
         return AdpipeError(f"The position is not in MongoDB's oplog: {reason}", HISTORY_STEPS)
     if error.code in _PASSING or error.has_error_label("ResumableChangeStreamError"):
         return Unavailable(f"MongoDB cannot answer for now: {reason}")

@@ -18,9 +18,9 @@ from adpipe_mongo import position as positions
 from adpipe_mongo.connection import CODEC, connect
 from adpipe_mongo.settings import MongoSettings
 
-ROW_OPERATIONS = ["insert", "update", "replace", "delete"]
+_ROW_OPERATIONS = ["insert", "update", "replace", "delete"]
 _BATCH_SIZE = 2000
-_WAIT_MS = 250
+_WAIT_MS = 200
 _COLLECTION = "$cmd.aggregate"
 
 
@@ -76,9 +76,11 @@ class ChangeCursor:
             **({"allChangesForCluster": True} if self._whole_cluster else {}),
         }
         self._stages: list[Row] = []
-        if unwanted:
+        if unwanted and position:
             ignored = [{"ns.db": db, "ns.coll": {"$in": names}} for db, names in unwanted.items()]
-            rows = {"operationType": {"$in": ROW_OPERATIONS}, "$or": ignored}
+            # The server resumes only if it is let see the event that the token names.
+            later = {"clusterTime": {"$gt": positions.cluster_time(position)}}
+            rows = {"operationType": {"$in": _ROW_OPERATIONS}, "$or": ignored, **later}
             self._stages.append({"$match": {"$nor": [rows]}})
         self._stages.append({"$unset": ["updateDescription", "clusterTime", "collectionUUID"]})
         if split:

@@ -26,9 +26,9 @@ from adpipe_mongo.documents import CurrentDocuments
 from adpipe_mongo.settings import MongoSettings
 from adpipe_mongo.translate import Translator
 
-_PROBE_EVERY = 0.5
+_PROBE_EVERY = 0.2
 _SHARDED_PROBE_EVERY = 2.0
-_MOST_PROBES = 1000
+_MOST_PROBES = 2000
 #: Further uncaptured collections are left out here instead of on the server.
 _MOST_FILTERED = 500
 
