@@ -1,0 +1,232 @@
+"""Keeps one Redis key for each row.
+
+Changes go in groups, each applied whole by one script. The script also keeps the highest `seq`
+that it has seen and refuses a lower one, so a frozen writer that wakes overwrites nothing.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+import msgspec
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from adpipe import Message
+from adpipe.plugin import (
+    AdpipeError,
+    Duration,
+    Finding,
+    Receipt,
+    Rejection,
+    Secret,
+    Sink,
+    SinkContext,
+    SinkSettings,
+    Tls,
+    Unavailable,
+    Url,
+)
+from adpipe_redis.template import Template
+
+log = logging.getLogger(__name__)
+
+_GROUP = 500  # Redis serves nobody else while a script runs
+_LARGEST_VALUE = 512 * 2**20
+_PASSING = ("OOM", "BUSY", "MISCONF", "MASTERDOWN", "NOREPLICAS", "READONLY", "LOADING")
+_APPLY = """
+local newest = redis.call('GET', KEYS[1])
+if newest and tonumber(newest) > tonumber(ARGV[1]) then return newest end
+redis.call('SET', KEYS[1], ARGV[1])
+for i = 2, #KEYS do
+    local value = ARGV[i + 1]
+    if value == '' then redis.call('UNLINK', KEYS[i])
+    elseif ARGV[2] == '0' then redis.call('SET', KEYS[i], value)
+    else redis.call('SET', KEYS[i], value, 'PX', ARGV[2]) end
+end
+"""
+
+
+class RedisSettings(SinkSettings, frozen=True, kw_only=True):
+    url: Url
+    password: Secret | None = None
+    tls: Tls | None = None
+    key: str = "{topic}:{key}"
+    #: Templates for single topics, by their exact names.
+    keys: dict[str, str] = {}
+    #: "delete" only ever removes keys, for an application that fills its cache itself.
+    mode: Literal["set", "delete"] = "set"
+    ttl: Duration | None = None
+    timeout: Duration = 30.0
+
+    def __post_init__(self) -> None:
+        address = urlsplit(self.url)
+        if address.scheme not in ("redis", "rediss", "unix"):
+            raise ValueError("`url` must start with redis://, rediss:// or unix://")
+        if address.scheme != "unix" and not (address.path.strip("/") or "0").isdecimal():
+            raise ValueError("the path of `url` must be a database's number, as in /0")
+        if self.tls and address.scheme != "rediss":
+            raise ValueError("`tls` needs a `url` that starts with rediss://")
+        if "topic" not in Template(self.key).fields:
+            raise ValueError("`key` needs {topic}; put a template for one topic under `keys`")
+        shared = [text for text in self.keys.values() if "topic" not in Template(text).fields]
+        if len(set(shared)) < len(shared):
+            raise ValueError("two topics under `keys` would overwrite each other's rows")
+        if self.timeout <= 0 or (self.ttl is not None and self.ttl < 0.001):
+            raise ValueError("`ttl` and `timeout` must be above zero")
+
+
+class _Content(msgspec.Struct, gc=False):
+    key: dict[str, Any] | None
+    data: msgspec.Raw
+
+
+_content_of = msgspec.json.Decoder(_Content).decode
+
+
+class RedisSink(Sink[RedisSettings]):
+    Settings = RedisSettings
+
+    def __init__(self, settings: RedisSettings, context: SinkContext) -> None:
+        super().__init__(settings, context)
+        self._default = Template(settings.key)
+        self._templates = {topic: Template(text) for topic, text in settings.keys.items()}
+        self._fence = f"adpipe:seq:{context.pipeline}:{context.name}"
+        self._keyless: set[str] = set()
+        address = urlsplit(settings.url)
+        self._server = f"Redis at {address.netloc.rpartition('@')[2] or address.path}"
+        self._client = _client(settings)
+
+    def open(self) -> None:
+        with self._named_faults():
+            self._client.ping()
+
+    def write(self, messages: Sequence[Message]) -> Receipt:
+        rejections = []
+        changes: dict[str, bytes] = {}  # only a key's last change matters; empty deletes it
+        with self._named_faults():
+            for message in messages:
+                if message.op == "truncate":
+                    self._apply(changes.items(), message.seq)
+                    changes = {}
+                    self._apply(((key, b"") for key in self._keys_of(message.topic)), message.seq)
+                elif message.op in ("write", "update", "delete"):
+                    try:
+                        changes.update(self._change(message))
+                    except ValueError as error:
+                        rejections.append(Rejection(message, str(error)))
+            if changes:
+                self._apply(changes.items(), messages[-1].seq)
+        return rejections
+
+    def close(self) -> None:
+        self._client.close()
+
+    def check(self) -> Iterable[Finding]:
+        try:
+            with self._named_faults():
+                self._client.eval("return 1", 1, self._fence)
+                info: Any = self._client.info()
+        except AdpipeError as error:
+            yield Finding("error", error.problem, error.cure)
+            return
+        finally:
+            self.close()
+        if info.get("cluster_enabled") or info["role"] != "master":
+            yield Finding(
+                "error", f"{self._server} is a replica or in a cluster.", "Name a single primary."
+            )
+        elif not info.get("aof_enabled"):
+            yield Finding(
+                "warning",
+                f"{self._server} has no append-only file: a restart loses or undoes changes.",
+                "CONFIG SET appendonly yes",
+            )
+        else:
+            yield Finding("ok", f"{self._server} is version {info['redis_version']}.")
+
+    def _change(self, message: Message) -> dict[str, bytes]:
+        content = _content_of(message.body)
+        if not content.key:
+            if message.topic not in self._keyless:
+                self._keyless.add(message.topic)
+                log.warning(
+                    "Sink %s leaves out %s, whose rows have no key. Name unique columns under the "
+                    "source's `keys`.", self.context.name, message.topic,
+                )  # fmt: skip
+            return {}
+        key = self._templates.get(message.topic, self._default).render(message.topic, content.key)
+        if message.op == "delete" or self.settings.mode == "delete":
+            return {key: b""}
+        if len(content.data) > _LARGEST_VALUE:
+            raise ValueError("its data is over Redis's limit of 512 MiB")
+        return {key: bytes(content.data)}
+
+    def _keys_of(self, topic: str) -> Iterator[bytes]:
+        glob, exact = self._templates.get(topic, self._default).shape(topic)
+        return filter(exact.fullmatch, self._client.scan_iter(match=glob, count=1000))
+
+    def _apply(self, changes: Iterable[tuple[Any, bytes]], seq: int) -> None:
+        ttl = round((self.settings.ttl or 0) * 1000)
+        remaining = iter(changes)
+        while group := list(islice(remaining, _GROUP)):
+            keys, values = zip(*group, strict=True)
+            arguments = chain([self._fence], keys, [seq, ttl], values)
+            newest: Any = self._client.eval(_APPLY, len(keys) + 1, *arguments)
+            if newest:
+                raise Unavailable(
+                    f"{self._server} has changes up to seq {int(newest)} from another writer.",
+                    f"If no other process runs this pipeline, delete the key {self._fence}.",
+                )
+
+    @contextmanager
+    def _named_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+            raise AdpipeError(
+                f"{self._server} refuses the account: {error}",
+                "Check the user in `url`, the `password`, and the account's rights.",
+            ) from error
+        except redis.RedisError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise AdpipeError(
+                    f"The certificate of {self._server} is not trusted: {error}",
+                    "Name the authority that signed it under `tls: {ca: ...}`.",
+                ) from error
+            if _passes(error):
+                raise Unavailable(f"Cannot use {self._server}: {error}") from error
+            raise AdpipeError(
+                f"{self._server} refuses a command: {error}",
+                "The sink needs one primary, outside a cluster, that allows EVAL and SCAN.",
+            ) from error
+
+
+def _passes(error: redis.RedisError) -> bool:
+    passing = (
+        redis.ConnectionError,
+        redis.TimeoutError,
+        redis.ReadOnlyError,
+        redis.OutOfMemoryError,
+        redis.exceptions.MasterDownError,
+    )
+    return isinstance(error, passing) or any(word in _PASSING for word in str(error).split())
+
+
+def _client(settings: RedisSettings) -> redis.Redis:
+    options: dict[str, Any] = redis.connection.parse_url(settings.url)  # type: ignore[no-untyped-call]
+    options |= {"socket_timeout": settings.timeout, "socket_connect_timeout": settings.timeout}
+    options["retry"] = Retry(NoBackoff(), 0)  # the pipeline resends
+    if settings.password is not None:
+        options["password"] = settings.password
+    if settings.url.startswith("rediss:"):
+        tls = settings.tls or Tls()
+        tls.context()  # reports files that cannot be loaded
+        options |= {"ssl_ca_certs": tls.ca, "ssl_certfile": tls.cert, "ssl_keyfile": tls.key}
+        options["ssl_cert_reqs"] = "required" if tls.verify else "none"
+        options["ssl_check_hostname"] = tls.verify
+    return redis.Redis.from_pool(redis.ConnectionPool(**options))
