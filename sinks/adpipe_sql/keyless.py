@@ -1,0 +1,93 @@
+"""Rows without a key. Applying such a change twice would add or take a row too many.
+
+So the id of each is kept, until its table is truncated or made anew. That holds across a crash
+and across a rewind of any length.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+import sqlalchemy as sa
+
+from adpipe.plugin import Row, plain
+from adpipe_sql.base import digest
+from adpipe_sql.table import CONTENT, SEQ, CopyTable
+
+_STEP = 1000
+
+applied = sa.Table(
+    "adpipe_applied",
+    sa.MetaData(),
+    sa.Column("table_digest", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("id_digest", sa.String(32), primary_key=True),
+    mysql_engine="InnoDB",
+    sqlite_with_rowid=False,
+)
+
+
+class RowChange(NamedTuple):
+    id: str
+    seq: int
+    key: Row | None
+    #: The row that the change leaves; None for a delete.
+    after: Row | None
+    #: Without a key: the row that it takes away.
+    before: Row | None = None
+
+
+def forget(connection: sa.Connection, table: str) -> None:
+    connection.execute(applied.delete().where(applied.c.table_digest == digest(table)))
+
+
+def apply(connection: sa.Connection, table: CopyTable, changes: Sequence[RowChange]) -> int:
+    """Apply the changes that are new. Returns how many found no row to take away."""
+    added: dict[int, list[Row]] = {}
+    missed = 0
+    for start in range(0, len(changes), _STEP):
+        for change in _record(connection, table.name, changes[start : start + _STEP]):
+            if change.before is not None:
+                if pending := added.get(_content(change.before)):
+                    pending.pop()
+                elif not _remove_one(connection, table, change.before):
+                    missed += 1
+            if change.after is not None:
+                content = _content(change.after)
+                row = change.after | {SEQ: change.seq, CONTENT: content}
+                added.setdefault(content, []).append(row)
+    table.upsert(connection, [row for rows in added.values() for row in rows])
+    return missed
+
+
+def _record(connection: sa.Connection, table: str, changes: Sequence[RowChange]) -> list[RowChange]:
+    new = {hashlib.blake2b(c.id.encode(), digest_size=16).hexdigest(): c for c in changes}
+    here = digest(table)
+    known = (applied.c.table_digest == here) & applied.c.id_digest.in_(new)
+    for id in connection.scalars(sa.select(applied.c.id_digest).where(known)):
+        del new[id]
+    if new:
+        connection.execute(
+            applied.insert(), [{"table_digest": here, "id_digest": id} for id in new]
+        )
+    return list(new.values())
+
+
+def _content(row: Row) -> int:
+    # Without its nulls a row stays the same when a column is added.
+    present = {column: value for column, value in plain(row).items() if value is not None}
+    return digest(msgspec.json.encode(present, order="sorted").decode())
+
+
+def _remove_one(connection: sa.Connection, table: CopyTable, row: Row) -> bool:
+    first = sa.select(table.c[SEQ]).limit(1)
+    seq = connection.scalar(first.where(table.c[CONTENT] == _content(row)))
+    shared = [column for column in row if column in table.types]
+    has_lost_columns = len(shared) < len(table.types) - 2
+    if seq is None and has_lost_columns and all(table.types[c].holds(row[c]) for c in shared):
+        # The source has dropped a column that the digest covers, so compare the others.
+        same = (table.readable(c).is_not_distinct_from(table.parameter(c, row[c])) for c in shared)
+        seq = connection.scalar(first.where(*same))
+    if seq is not None:
+        table.delete(connection, [{SEQ: seq}])
+    return seq is not None
