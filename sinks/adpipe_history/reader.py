@@ -1,0 +1,144 @@
+"""Reads stored changes. Each page is one short query, so no reader holds anything up."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+import sqlalchemy as sa
+
+from adpipe.database import Database
+from adpipe_history.layout import (
+    Change,
+    changes_table,
+    from_micros,
+    histories,
+    row_digest,
+    to_micros,
+    truncate_digest,
+)
+from adpipe_sql.base import check_format, digest
+
+_PAGE_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Query:
+    topic: str | None = None
+    #: The key as `key_text` writes it. The topic's truncates count as changes of every row.
+    key: str | None = None
+    op: str | None = None
+    transaction: str | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    #: Start beyond this `seq`, in the direction of reading.
+    cursor: int | None = None
+    newest_first: bool = False
+
+
+@dataclass(frozen=True)
+class Extent:
+    """What the history covers."""
+
+    #: The time from which it has every change, and the time and `seq` of the newest.
+    since: datetime | None = None
+    newest: datetime | None = None
+    newest_seq: int = 0
+    #: The greatest `seq` that retention has removed.
+    pruned_seq: int = 0
+
+
+class Reader:
+    def __init__(self, database: Database, table: str) -> None:
+        self._database = database
+        self._table = changes_table(table, database.dialect)
+        self._exists = False
+
+    def close(self) -> None:
+        self._database.close()
+
+    def extent(self) -> Extent:
+        if not self._ready():
+            return Extent()
+        c = self._table.c
+        ends = [sa.func.min(c.time), sa.func.max(c.time), sa.func.max(c.seq)]
+        statement = sa.select(
+            histories.c.pruned_seq,
+            histories.c.pruned_time,
+            *(sa.select(end).scalar_subquery() for end in ends),
+        ).where(histories.c.name == self._table.name)
+        with self._database.reading() as connection:
+            pruned_seq, pruned_time, oldest, newest, seq = connection.execute(statement).one()
+        since = oldest if pruned_time is None else pruned_time
+        return Extent(
+            None if since is None else from_micros(since),
+            None if newest is None else from_micros(newest),
+            seq or pruned_seq or 0,
+            pruned_seq or 0,
+        )
+
+    def page(self, query: Query, limit: int) -> tuple[list[Change], bool]:
+        """Up to `limit` changes, fewer if they are large, and whether more follow."""
+        if not self._ready():
+            return [], False
+        with self._database.reading() as connection:
+            rows = select_rows(connection, self._table, query, limit + 1)
+        size = 0
+        changes = []
+        for row in rows[:limit]:
+            changes.append(Change.load(row))
+            if (size := size + len(row.data or "") + len(row.old or "")) > _PAGE_BYTES:
+                break
+        return changes, len(changes) < len(rows)
+
+    def changes(self, query: Query) -> Iterator[Change]:
+        more, limit = True, 16
+        while more:
+            page, more = self.page(query, limit)
+            yield from page
+            if more:
+                query, limit = replace(query, cursor=page[-1].seq), min(len(page) * 4, 1000)
+
+    def _ready(self) -> bool:
+        """Whether the sink has ever been opened; readers create nothing."""
+        if not self._exists:
+            mine = sa.select(histories.c.format).where(histories.c.name == self._table.name)
+            with self._database.reading() as connection:
+                if sa.inspect(connection).has_table(self._table.name):
+                    check_format(connection.scalar(mine) or 0, self._database)
+                    self._exists = True
+        return self._exists
+
+
+def select_rows(
+    connection: sa.Connection, table: sa.Table, query: Query, limit: int
+) -> list[sa.Row[tuple[object, ...]]]:
+    c = table.c
+    statement = sa.select(table).order_by(c.seq.desc() if query.newest_first else c.seq)
+    if query.cursor is not None:
+        beyond = c.seq < query.cursor if query.newest_first else c.seq > query.cursor
+        statement = statement.where(beyond)
+    if query.op is not None:
+        statement = statement.where(c.op == query.op)
+    if query.since is not None:
+        statement = statement.where(c.time >= to_micros(query.since))
+    if query.until is not None:
+        statement = statement.where(c.time <= to_micros(query.until))
+    if query.transaction is not None:
+        statement = statement.where(c.txn == query.transaction)
+    if query.topic is not None:
+        statement = statement.where(c.topic == query.topic)
+
+    # Only the narrowest digest is named, which leaves the planner one index to choose.
+    if query.topic is not None and query.key is not None:
+        own = statement.where(
+            c.row_digest == row_digest(query.topic, query.key), c.row_key == query.key
+        )
+        truncates = statement.where(c.row_digest == truncate_digest(query.topic))
+        both = sa.union_all(*(sa.select(s.limit(limit).subquery()) for s in (own, truncates)))
+        rows = connection.execute(both).all()
+        return sorted(rows, key=lambda row: row.seq, reverse=query.newest_first)[:limit]
+    if query.transaction is not None:
+        statement = statement.where(c.txn_digest == digest(query.transaction))
+    elif query.topic is not None:
+        statement = statement.where(c.topic_digest == digest(query.topic))
+    return list(connection.execute(statement.limit(limit)))
