@@ -46,6 +46,10 @@ class CopySink(Sink[SettingsT]):
     #: The relative error that storing a float may add to it.
     float_error: ClassVar[float] = 0.0
 
+    def layout(self) -> Any:
+        """The settings that a shadow and the running pipeline must agree on for a swap."""
+        return self.settings
+
     @abstractmethod
     def expected(self, message: Message) -> Sequence[Record]:
         """What `records` will list once this write or update is applied. Changes nothing.

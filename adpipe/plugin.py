@@ -16,6 +16,7 @@ from adpipe.schema import Column, Table
 from adpipe.secrets import redact
 from adpipe.settings import (
     Count,
+    DatabaseUrl,
     Duration,
     Location,
     Secret,
@@ -25,16 +26,18 @@ from adpipe.settings import (
     SourceSettings,
     Tls,
     Url,
+    parse_duration,
 )
 from adpipe.sink import Receipt, Rejection, Sink, SinkContext
 from adpipe.source import Batch, Source, SourceContext, Store
 
 __all__ = [
     "AdpipeError", "Batch", "Chunk", "Column", "ConfigError", "CopySink", "Count", "Cursor",
-    "Duration", "Finding", "Format", "FormatSettings", "Holding", "Location", "Match", "Origin",
-    "Patterns", "Place", "Position", "Receipt", "Record", "Rejection", "Row", "Scanner", "Schedule",
-    "Secret", "Settings", "Sink", "SinkContext", "SinkSettings", "Size", "Source", "SourceContext",
-    "SourceSettings", "Store", "Table", "Tls", "Topics", "Unavailable", "Url", "decode_message",
-    "durable_file", "encode", "format_time", "hookimpl", "needs_extra", "open_envelope",
-    "open_format", "overwritten", "plain", "redact", "retrying", "sync_folder",
+    "DatabaseUrl", "Duration", "Finding", "Format", "FormatSettings", "Holding", "Location",
+    "Match", "Origin", "Patterns", "Place", "Position", "Receipt", "Record", "Rejection", "Row",
+    "Scanner", "Schedule", "Secret", "Settings", "Sink", "SinkContext", "SinkSettings", "Size",
+    "Source", "SourceContext", "SourceSettings", "Store", "Table", "Tls", "Topics", "Unavailable",
+    "Url", "decode_message", "durable_file", "encode", "format_time", "hookimpl", "needs_extra",
+    "open_envelope", "open_format", "overwritten", "parse_duration", "plain", "redact", "retrying",
+    "sync_folder",
 ]  # fmt: skip

@@ -1,6 +1,7 @@
 """The one retry policy: exponential backoff with jitter, for faults that pass."""
 
 import logging
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -19,7 +20,7 @@ def backoff(failures: int, first: float = 0.1, longest: float = LONGEST_WAIT) ->
     """Seconds to wait after this many failures in a row."""
     state = tenacity.RetryCallState(tenacity.Retrying(), None, (), {})
     state.attempt_number = failures
-    return tenacity.wait_exponential_jitter(first, max(first, longest), jitter=first)(state)
+    return tenacity.wait_exponential(first, max(first, longest))(state) * random.uniform(1, 1.2)
 
 
 def retrying(

@@ -59,14 +59,10 @@ def parse_url(text: str) -> str:
     return text
 
 
-_TEXT_OR_NUMBER = {"type": ["string", "number"]}
-
 #: Seconds.
-Duration = Annotated[
-    float, Meta(extra={"parse": parse_duration}, extra_json_schema=_TEXT_OR_NUMBER)
-]
+Duration = Annotated[float, Meta(extra={"parse": parse_duration})]
 #: Bytes.
-Size = Annotated[int, Meta(extra={"parse": parse_size}, extra_json_schema=_TEXT_OR_NUMBER)]
+Size = Annotated[int, Meta(extra={"parse": parse_size})]
 #: Text that is masked in logs and errors.
 Secret = Annotated[str, Meta(extra={"parse": protect})]
 #: A URL whose password is masked in logs and errors.

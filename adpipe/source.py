@@ -63,6 +63,8 @@ class SourceContext:
     #: For scanners, in any process: the source's `Store`, without the lease that guards it.
     #: Write there only what does no harm if it comes late or twice.
     open_store: Callable[[], Store] | None = None
+    #: This source reads beside the pipeline's own, and must not push it off the server.
+    beside: bool = False
 
 
 class Source(ABC, Generic[SettingsT]):

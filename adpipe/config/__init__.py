@@ -29,9 +29,8 @@ class PipelineConfig(PipelineSettings, frozen=True, kw_only=True):
         self, captures: Callable[[str], bool] = lambda table: True, name: str | None = None
     ) -> Source[Any]:
         """An unopened source. One that reads beside the pipeline's own needs another `name`."""
-        context = SourceContext(
-            name or self.name, captures, None if name else cache(self._source_store)
-        )
+        store = None if name else cache(self._source_store)
+        context = SourceContext(name or self.name, captures, store, beside=name is not None)
         source: Source[Any] = self.source.cls(self.source.settings, context)
         return source
 

@@ -11,7 +11,7 @@ from adpipe.config.convert import Plugin
 from adpipe.config.sections import FileSettings
 from adpipe.errors import ConfigError
 
-_REFERENCE = {"type": "string", "pattern": r"\$\{.*\}"}
+_AMOUNT_OR_REFERENCE = {"type": "string", "pattern": r"^\d|\$\{.*\}"}
 
 
 def config_schema() -> str:
@@ -39,7 +39,7 @@ def _installed(kind: str) -> Iterator[tuple[str, type]]:
 
 
 def _as_typed(schema: Any) -> Any:
-    """Also allow what the loader allows: `${NAME}` for a number, one value for a list."""
+    """Also allow what the loader allows: `6h` or `${NAME}` for a number, one value for a list."""
     if isinstance(schema, list):
         return [_as_typed(item) for item in schema]
     if not isinstance(schema, dict):
@@ -47,7 +47,7 @@ def _as_typed(schema: Any) -> Any:
     schema = {key: item if key == "default" else _as_typed(item) for key, item in schema.items()}
     kind = schema.get("type")
     if kind in ("integer", "number", "boolean"):
-        return {"anyOf": [schema, _REFERENCE]}
+        return {"anyOf": [schema, _AMOUNT_OR_REFERENCE]}
     if kind == "string":
         return schema | {"type": ["string", "number"]}
     if kind == "array" and "items" in schema:

@@ -255,6 +255,8 @@ class Dispatcher:
     def _leftovers(self, table: str, cleared: set[str]) -> str | None:
         if not self.router[table].methods["truncate"]:
             return "it was truncated, and no handler has on_truncate"
+        if not self.router[table].owned:
+            return None  # its followers have restated what depended on it
         if kept := sorted(self.ledger.topics[table] - cleared):
             return f"it was truncated, but its topic {kept[0]} is shared or was not cleared"
         return None if cleared else "it was truncated, and no topic of its own was cleared"

@@ -12,6 +12,7 @@ from adpipe.engine.delivery import Effect, Group
 from adpipe.events import Event, Message, Position
 from adpipe.jobs import Steps
 from adpipe.scan import Scanner
+from adpipe.staleness import Staleness
 from adpipe.state.job_queue import Job
 from adpipe.state.stale import StaleMark
 
@@ -103,6 +104,10 @@ class Control:
         """Store JSON `progress` once all that was sent until now is confirmed."""
         self.progress = progress
         self.once_delivered(partial(self.state.jobs.update, job=self.job_id, progress=progress))
+
+    def mark_stale(self, sink: str, table: str, reason: str) -> None:
+        staleness = Staleness(table, "job", reason, vanished=True)
+        self.once_delivered(self._session.outbox.bookkeeper.stale(staleness, [sink]))
 
     def clear_stale(self, marks: Iterable[StaleMark | int]) -> None:
         """Remove marks (or their ids) read before the repair began; one made again since stays."""

@@ -14,7 +14,9 @@ VERSION_TABLE = "adpipe_version"
 NAME = sa.String(150).with_variant(
     mysql.VARCHAR(150, charset="utf8mb4", collation="utf8mb4_bin"), "mysql", "mariadb"
 )
-TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mysql", "mariadb")
+TEXT = sa.Text().with_variant(
+    mysql.LONGTEXT(charset="ascii", collation="ascii_bin"), "mysql", "mariadb"
+)
 KEY = sa.LargeBinary().with_variant(mysql.VARBINARY(2000), "mysql", "mariadb")
 BYTES = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mysql", "mariadb")
 SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")

@@ -1,0 +1,178 @@
+import json
+
+import pytest
+
+import adpipe
+from adpipe.errors import AdpipeError, ConfigError
+from adpipe.testing import Harness
+from adpipe_handlers import PassThrough
+
+
+def sent(messages, *fields):
+    return [tuple(json.loads(message.body)[field] for field in fields) for message in messages]
+
+
+def handler(function, tables=("shop.ads",)):
+    methods = dict.fromkeys(("on_write", "on_update", "on_delete", "on_truncate"), function)
+    return type("Ads", (adpipe.Handler,), {"tables": list(tables), **methods})
+
+
+class Orders(adpipe.Handler):
+    tables = ["shop.orders_*"]
+
+    def on_write(self, event):
+        return event.message(topic="orders")
+
+    def on_update(self, event):
+        yield event.message(topic="orders")
+        if "state" in event.changed and event.row["state"] == "paid":
+            yield event.notify("payments", {"total": event.row["total"]})
+
+    on_truncate = on_write
+
+
+def test_an_update_gives_the_row_its_changed_columns_and_a_notification():
+    harness = Harness(Orders, rows={"shop.orders_1": [{"id": 1, "state": "new", "total": 5}]})
+    messages = harness.update("shop.orders_1", {"id": 1}, {"state": "paid"})
+    assert sent(messages, "topic", "op", "key", "data", "old") == [
+        ("orders", "update", {"id": 1}, {"id": 1, "state": "paid", "total": 5}, {"state": "new"}),
+        ("payments", "event", {"id": 1}, {"total": 5}, None),
+    ]
+    first, second = messages
+    assert first.id != second.id and first.seq < second.seq
+
+
+def test_a_method_left_out_emits_nothing_and_a_scan_is_not_a_write():
+    harness = Harness(Orders)
+    assert harness.delete("shop.orders_1", {"id": 1}) == []
+    assert harness.snapshot("shop.orders_1", {"id": 2}) == []
+
+
+def test_a_key_change_is_a_delete_and_a_write():
+    harness = Harness(PassThrough, rows={"shop.ads": [{"id": 1, "v": "a"}]})
+    assert sent(harness.update("shop.ads", {"id": 1}, {"id": 2}), "op", "key", "data", "old") == [
+        ("delete", {"id": 1}, {"id": 1, "v": "a"}, None),
+        ("write", {"id": 2}, {"id": 2, "v": "a"}, None),
+    ]
+
+
+def test_own_data_never_reveals_the_row_even_when_the_key_changes():
+    harness = Harness(handler(lambda self, event: event.message({"shown": 1})))
+    harness.write("shop.ads", {"id": 1, "hidden": "a"})
+    harness.update("shop.ads", {"id": 1}, {"hidden": "b"})
+    harness.update("shop.ads", {"id": 1}, {"id": 2})
+    assert not any(b"hidden" in message.body for message in harness.messages)
+    assert harness.copy() == {"shop.ads": [{"shown": 1}]}
+
+
+def test_a_handlers_own_key_leaves_no_row_behind_when_it_changes():
+    by_sku = handler(lambda self, event: event.message(key={"sku": event.row["sku"], "shop": 1}))
+    harness = Harness(by_sku)
+    harness.write("shop.ads", {"id": 1, "sku": "a"})
+    harness.update("shop.ads", {"id": 1}, {"sku": "b"})
+    assert harness.copy() == {"shop.ads": [{"id": 1, "sku": "b"}]}
+
+
+def test_a_delete_stated_for_a_key_change_removes_both_keys():
+    harness = Harness(handler(lambda self, event: event.message(op="delete")))
+    messages = harness.update("shop.ads", {"id": 1}, {"id": 2})
+    assert sent(messages, "op", "key") == [("delete", {"id": 1}), ("delete", {"id": 2})]
+
+
+def test_a_table_with_no_key_sends_the_whole_earlier_row():
+    harness = Harness(PassThrough, keys={"shop.log": []})
+    for _ in range(2):
+        harness.write("shop.log", {"a": 1, "b": 1})
+    assert sent(harness.update("shop.log", {"a": 1, "b": 1}, {"b": 2}), "key", "old") == [
+        (None, {"a": 1, "b": 1})
+    ]
+    assert harness.copy() == {"shop.log": [{"a": 1, "b": 1}, {"a": 1, "b": 2}]}
+
+
+def test_handlers_run_in_order_and_cannot_disturb_each_other():
+    def careless(self, event):
+        row = event.row
+        for number in range(2):
+            row["v"] = number
+            yield event.message(row, topic="first")
+
+    harness = Harness(handler(careless), PassThrough)
+    messages = harness.write("shop.ads", {"id": 1, "v": "mine"})
+    assert [data["v"] for (data,) in sent(messages, "data")] == [0, 1, "mine"]
+    assert len({message.id for message in messages}) == 3
+
+
+def test_lookup_reads_related_rows():
+    def enrich(self, event):
+        (owner,) = self.lookup("shop.owners", id=event.row["owner"])
+        return event.message({"owner": owner["name"]})
+
+    owners = [{"id": 1, "name": "one"}, {"id": 2, "name": "two"}]
+    harness = Harness(handler(enrich), rows={"shop.owners": owners})
+    assert harness.write("shop.ads", {"id": 9, "owner": 2})[0].data == {"owner": "two"}
+
+
+def test_a_truncate_never_clears_a_topic_that_other_tables_share():
+    assert Harness(Orders).truncate("shop.orders_1") == []
+    own = Harness(handler(lambda self, event: event.message(topic="anything")))
+    assert sent(own.truncate("shop.ads"), "topic", "op", "data") == [("anything", "truncate", None)]
+    merged = Harness(
+        handler(lambda self, event: event.message(topic="all")),
+        handler(lambda self, event: event.message(topic="all"), ["shop.other"]),
+    )
+    merged.write("shop.other", {"id": 1})
+    assert merged.truncate("shop.ads") == []
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda self, event: event.row, "dict, which is not a message"),
+        (lambda self, event: [event], "Event, which is not a message"),
+        (lambda self, event: event.message(op="upsert"), "cannot be 'upsert'"),
+        (lambda self, event: event.message(key=7), "key must be a dict"),
+        (lambda self, event: event.message(topic=""), "topic must be text"),
+        (lambda self, event: event.message({"a": object()}), "object cannot be written as JSON"),
+    ],
+)
+def test_wrong_output_is_the_handlers_error(function, words):
+    with pytest.raises((AdpipeError, TypeError), match=words):
+        Harness(handler(function)).write("shop.ads", {"id": 1})
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("on_insert", "on_write"), ("on_udpate", "on_update"), ("onDelete", "on_d")],
+)
+def test_a_misspelt_method_is_refused(typed, meant):
+    with pytest.raises(ConfigError, match=meant):
+        Harness(type("Ads", (adpipe.Handler,), {"tables": ["a.b"], typed: lambda self, e: None}))
+
+
+def test_passthrough_reshapes_data_old_and_key_alike():
+    options = {
+        "exclude": ["Pass*"], "rename": {"id": "ad"}, "mask": ["email", "id"], "mask_key": "k",
+    }  # fmt: skip
+    harness = Harness(PassThrough, options=options)
+    harness.write("shop.ads", {"id": "x-1", "email": "x-a", "password": "x-p", "v": 1})
+    harness.write("shop.ads", {"id": "x-2", "email": None, "password": "x-p", "v": 2})
+    (update,) = harness.update("shop.ads", {"id": "x-1"}, {"email": "x-b", "password": "x-q"})
+    harness.update("shop.ads", {"id": "x-2"}, {"id": "x-3"})
+    assert list(update.old) == ["email"] and list(update.key) == ["ad"]
+    assert not any(b"x-" in message.body for message in harness.messages)
+    assert sorted(row["v"] for row in harness.copy()["shop.ads"]) == [1, 2]
+    assert [column.name for column in update.event.schema.columns] == ["ad", "email", "v"]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"include": ["v"]}, "part of the key"),
+        ({"mask": ["id"]}, "the same key"),
+        ({"rename": {"v": "id"}}, "the same name"),
+        ({"masks": ["v"]}, "unknown field `masks`"),
+    ],
+)
+def test_passthrough_refuses_options_that_would_lose_rows(options, words):
+    with pytest.raises(ConfigError, match=words):
+        Harness(PassThrough, options=options).write("shop.ads", {"id": 1, "v": 1})
