@@ -1,7 +1,74 @@
+import shlex
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
 import click
+
+from adpipe.cli.shared import say, source_at
+
+_FILES_LISTED = 12
+
+#: Passes `options`, for `with_options`.
+source_option = click.option(
+    "-o", "--option", "options", multiple=True, metavar="KEY=VALUE",
+    help="Another key of the source, such as 'password=${MYSQL_PASSWORD}' or tls.ca=ca.pem.",
+)  # fmt: skip
+
+
+def with_options(source: dict[str, Any], options: Iterable[str]) -> dict[str, Any]:
+    for option in options:
+        name, has_value, value = option.partition("=")
+        *parents, key = name.split(".")
+        section = source
+        for parent in parents:
+            section = section.setdefault(parent, {}) if isinstance(section, dict) else section
+        if not has_value or not isinstance(section, dict):
+            raise click.UsageError("Write each option as KEY=VALUE, or as SECTION.KEY=VALUE.")
+        section[key] = value
+    return source
 
 
 @click.command()
-def init() -> None:
-    """Write a project from a live schema."""
-    raise NotImplementedError
+@click.argument("url")
+@click.option(
+    "-t", "--table", "tables", multiple=True, help="A glob of tables to handle; repeatable."
+)
+@click.option("--amqp", metavar="URL", help="Send to this RabbitMQ, instead of to a file.")
+@source_option
+@click.option(
+    "-c", "--config", type=click.Path(path_type=Path), default="adpipe.yaml", show_default=True,
+    help="The config file to write. The rest goes beside it.",
+)  # fmt: skip
+def init(
+    url: str, tables: tuple[str, ...], amqp: str | None, options: tuple[str, ...], config: Path
+) -> None:
+    """Write a config, a typed handler for each table and a test, from the schema at URL.
+
+    URL is like mysql://cdc@127.0.0.1:3306/shop or mongodb://127.0.0.1/shop; without a database
+    it covers them all. The password comes from the URL, or from MYSQL_PASSWORD or MONGO_PASSWORD,
+    and is never written. Nothing is overwritten.
+    """
+    from adpipe.scaffold.project import write_project
+
+    source = with_options(source_at(url) | ({"tables": list(tables)} if tables else {}), options)
+    written = write_project(config, source, amqp)
+    *others, last = written.files
+    for path in (last, *others[: _FILES_LISTED - 1]):
+        say(f"Wrote {path}")
+    if len(written.files) > _FILES_LISTED:
+        say(f"and {len(written.files) - _FILES_LISTED} more files")
+    for table in written.keyless:
+        say(f"{table} has no key, so scans leave it out until the source's `keys` names one.")
+    flag = "" if config.name == "adpipe.yaml" else f" -c {shlex.quote(config.name)}"
+    where = "the exchange adpipe" if amqp else "changes.jsonl"
+    steps = [] if config.parent == Path() else [(f"cd {shlex.quote(str(config.parent))}", "")]
+    steps += [(f"export {name}=...", "secrets stay out of the files") for name in written.variables]
+    steps += [
+        (f"adpipe doctor{flag}", "checks the server's settings and grants"),
+        (f"adpipe run{flag}", f"sends each change to {where}"),
+        ("pytest", "tests the handlers; install it with: pip install pytest"),
+    ]
+    say("\nNext:")
+    for command, remark in steps:
+        say(f"  {command:<28} # {remark}" if remark else f"  {command}")

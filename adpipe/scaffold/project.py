@@ -1,0 +1,190 @@
+"""Reads a source's tables and lays out a project for them: all of it, or nothing."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import yaml
+
+from adpipe.config import load_config
+from adpipe.errors import AdpipeError, ConfigError
+from adpipe.patterns import Patterns
+from adpipe.scaffold.code import Subject, handler_module, tests_module
+from adpipe.scaffold.naming import name_tables
+from adpipe.scaffold.rowtypes import fields_of
+from adpipe.secrets import protect
+
+TESTS = "test_handlers.py"
+_SAMPLE = 200
+_URL = re.compile(
+    r"(?P<head>[^:]*://)(?:(?P<user>[^:/]*)(?::(?P<password>.*))?@)?"
+    r"(?P<hosts>[^/?@]*)(?P<path>/[^?]*)?(?P<query>\?.*)?",
+    re.DOTALL,
+)
+_SECRET_OPTION = re.compile(r"(\w*password|authMechanismProperties)=([^&]*)", re.IGNORECASE)
+_CONFIG = """\
+pipelines:
+  {name}:
+    source:
+{source}
+      start: now  # or snapshot, to send the existing rows first
+    handlers:
+{handlers}
+    sinks:
+{sinks}
+    # baseline: {{path: baselines, every: 6h, keep: 3}}
+"""
+
+
+class Written(NamedTuple):
+    files: list[Path]
+    #: The environment variables that the config needs, and that are not set now.
+    variables: list[str]
+    keyless: list[str]
+
+
+def write_project(config: Path, source: dict[str, Any], amqp: str | None) -> Written:
+    _refuse_to_overwrite([config])
+    secrets: dict[str, str] = {}
+    database = _database_of(source.get("url", ""))
+    if database and "tables" not in source:
+        source["tables"] = [f"{glob.escape(database)}.*"]
+    name = database if re.fullmatch(r"[A-Za-z]\w{0,39}", database, re.ASCII) else source["type"]
+    sinks: dict[str, dict[str, Any]] = {"log": {"type": "jsonl", "path": "changes.jsonl"}}
+    if amqp:
+        sinks = {
+            "bus": {"type": "amqp", "url": amqp, "exchange": "adpipe", "queues": {name: ["#"]}}
+        }
+        sinks["bus"] = _without_secrets(sinks["bus"], secrets)
+    source = _without_secrets(source, secrets)
+
+    subjects, own_values = _survey(config, {"source": source, "sinks": sinks}, secrets)
+    folder = config.parent
+    handlers = {f"handlers/{subject.names.module}.py": subject for subject in subjects}
+    files = {folder / path: handler_module(subject) for path, subject in handlers.items()}
+    if not (package := folder / "handlers/__init__.py").exists():
+        files[package] = ""
+    files[folder / TESTS] = tests_module(subjects, source["type"] if own_values else None)
+    files[config] = _CONFIG.format(
+        name=_scalar(name),
+        source="\n".join(_lines(source, 6)),
+        handlers="\n".join(f"      - {path}" for path in handlers),
+        sinks="\n".join(_lines(sinks, 6)),
+    )
+    _write(files)
+    return Written(
+        list(files),
+        [variable for variable, value in secrets.items() if os.environ.get(variable) != value],
+        [subject.table.name for subject in subjects if not subject.table.key],
+    )
+
+
+def _database_of(url: str) -> str:
+    parts = _URL.fullmatch(url)
+    database = unquote((parts["path"] or "").strip("/")) if parts else ""
+    return "" if database == "admin" else database  # MongoDB's way to say where the user is
+
+
+def _without_secrets(plugin: dict[str, Any], secrets: dict[str, str]) -> dict[str, Any]:
+    """The settings with a variable for each secret; `secrets` gains their values."""
+    parts = _URL.fullmatch(plugin.get("url", ""))
+    if not parts:
+        return plugin
+    prefix = re.sub(r"\W", "_", plugin["type"]).upper()
+
+    def reference(name: str, value: str) -> str:
+        if re.fullmatch(r"\$\{[^{}]*\}", value):
+            return value
+        secrets[f"{prefix}_{name}"] = protect(value)
+        return f"${{{prefix}_{name}}}"
+
+    query = _SECRET_OPTION.sub(
+        lambda option: f"{option[1]}={reference(option[1].upper(), option[2])}",
+        parts["query"] or "",
+    )
+    user = f"{parts['user']}@" if parts["user"] else ""
+    url = f"{parts['head']}{user}{parts['hosts']}{parts['path'] or ''}{query}"
+    password = plugin.get("password") or unquote(parts["password"] or "")
+    password = password or (user and os.environ.get(f"{prefix}_PASSWORD"))
+    apart = {"password": reference("PASSWORD", password)} if password else {}
+    return {"type": plugin["type"], "url": url} | apart | plugin | {"url": url} | apart
+
+
+def _survey(
+    config: Path, pipeline: dict[str, Any], secrets: Mapping[str, str]
+) -> tuple[list[Subject], bool]:
+    """The tables, and whether the source has types of its own. It reads as the project will."""
+    document = json.dumps({"pipelines": {"init": pipeline}}, ensure_ascii=False)
+    for variable, value in secrets.items():
+        text = json.dumps(value.replace("${", "$${"), ensure_ascii=False)[1:-1]
+        document = document.replace(f"${{{variable}}}", text)
+    try:
+        loaded = load_config(config, document.encode()).pipeline()
+    except ConfigError as error:
+        raise ConfigError(error.problem.split(": ", 2)[-1], error.cure) from None
+    patterns = pipeline["source"].get("tables", ["*"])
+    source = loaded.make_source(Patterns(patterns).__contains__, "init")
+    with closing(source), closing(source.scanner()) as scanner:
+        tables = scanner.tables()
+        if not tables:
+            raise AdpipeError(
+                f"The source has no table that matches {', '.join(patterns)} and can be read.",
+                "Name tables as database.table, and see that the account may read them.",
+            )
+        subjects = []
+        for table, names in zip(tables, name_tables(tables), strict=True):
+            sample = [] if table.columns else scanner.scan(table.name, limit=_SAMPLE).rows
+            subjects.append(Subject(table, names, fields_of(table, sample)))
+    return subjects, type(source).to_json is not None
+
+
+def _lines(mapping: Mapping[str, Any], indent: int) -> Iterator[str]:
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            yield f"{' ' * indent}{_scalar(key)}:"
+            yield from _lines(value, indent + 2)
+        elif isinstance(value, list):
+            yield f"{' ' * indent}{_scalar(key)}: [{', '.join(map(_in_quotes, value))}]"
+        else:
+            yield f"{' ' * indent}{_scalar(key)}: {_scalar(value)}"
+
+
+def _scalar(text: str) -> str:
+    plain = re.fullmatch(r"[A-Za-z$][\w.@/:,${}-]*(?<!:)", text, re.ASCII)
+    return text if plain and yaml.safe_load(text) == text else _in_quotes(text)
+
+
+def _in_quotes(text: str) -> str:
+    return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=2**31).rstrip("\n")
+
+
+def _refuse_to_overwrite(paths: list[Path]) -> None:
+    if there := [str(path) for path in paths if os.path.lexists(path)]:
+        raise ConfigError(
+            f"Nothing was written, because this is already there: {', '.join(there[:5])}",
+            "Run init in another folder, or name one: -c FOLDER/adpipe.yaml",
+        )
+
+
+def _write(files: Mapping[Path, str]) -> None:
+    _refuse_to_overwrite(list(files))
+    made = []
+    try:
+        for path, text in files.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("x", encoding="utf-8") as file:
+                made.append(path)
+                file.write(text)
+    except OSError as error:
+        for path in made:
+            path.unlink()
+        raise AdpipeError(
+            f"Nothing was written, because of {error.filename or path}: {error.strerror}.",
+            "Run init in a folder that you can write to.",
+        ) from error
