@@ -1,7 +1,7 @@
 """From messages to what is published: routing keys, partitions and packing. Free of I/O."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import groupby
 from operator import attrgetter
@@ -33,6 +33,14 @@ class Publish(msgspec.Struct, gc=False):
     seq: int
 
 
+class _Keyed(msgspec.Struct):
+    key: dict[str, Any] | None
+
+
+# `Message.key` may hold a source's own types; the body has it as consumers see it.
+_read_key = msgspec.json.Decoder(_Keyed).decode
+
+
 class Router:
     def __init__(self, settings: AmqpSettings, pipeline: str) -> None:
         self._settings = settings
@@ -58,7 +66,8 @@ class Router:
             formatted = [m for m in formatted if m.seq not in too_large]
 
         publishes = []
-        for route, run in groupby(formatted, self._route_of):
+        route_of = self._partitioned(messages) if self._partitions else self._route_of
+        for route, run in groupby(formatted, route_of):
             publishes += self._wrap(route, run)
         if stream:
             # Always in adpipe's own format, which is the one that `recover` reads.
@@ -90,15 +99,21 @@ class Router:
 
     def _route_of(self, message: Message) -> Route:
         table = message.event.schema
-        route = self._route(message.topic, message.op, table.name, table.database)
-        if not self._partitions:
-            return route
-        return route[0], route[1], self._partition(message), route[3]
+        return self._route(message.topic, message.op, table.name, table.database)
+
+    def _partitioned(self, messages: Sequence[Message]) -> Callable[[Message], Route]:
+        headers = {message.seq: self._partition(message) for message in messages}
+
+        def route_of(formatted: Message) -> Route:
+            exchange, key, _, mandatory = self._route_of(formatted)
+            return exchange, key, headers[formatted.seq], mandatory
+
+        return route_of
 
     def _partition(self, message: Message) -> dict[str, Any]:
         if message.op == "truncate":
             return {ALL_PARTITIONS: True}
-        key = message.key
+        key = _read_key(message.body).key
         identity = encode([key[name] for name in sorted(key)] if key else message.topic)
         spread = int.from_bytes(hashlib.sha256(identity).digest()[:4], "big")
         return {partition_header(count): spread % count for count in self._partitions}

@@ -36,6 +36,7 @@ class Broker(RabbitMQ):
         """The method, properties and body of all that is in a queue."""
         with self.connect() as connection, connection.channel() as channel:
             count = channel.queue_declare(queue, passive=True).method.message_count
+            channel.basic_qos(prefetch_count=count)  # what arrives meanwhile stays in the queue
             found = list(islice(channel.consume(queue), count))
             if found and remove:
                 channel.basic_ack(found[-1][0].delivery_tag, multiple=True)

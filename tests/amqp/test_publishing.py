@@ -11,7 +11,15 @@ from adpipe.testing.waiting import wait_until
 class TestContract(SinkContract):
     @pytest.fixture
     def target(self, broker, config, name):
-        return Target(config, messages=lambda: broker.messages(name), server=broker)
+        received = {}
+
+        def messages():
+            # By `seq`, because a broker that crashed delivers again some that were acked.
+            for message in broker.messages(name, remove=True):
+                received.setdefault(message["seq"], message)
+            return list(received.values())
+
+        return Target(config, messages=messages, server=broker)
 
 
 class TestContractPacked(TestContract):
@@ -96,7 +104,9 @@ def test_partitions_split_by_key(broker, config, name, changes, tmp_path, kind, 
 def test_a_key_never_changes_partition(broker, config, name, changes, tmp_path):
     config["queues"] = {name: {"bind": ["#"], "partitions": 4}}
     with open_sink(config, tmp_path) as sink:
-        deliver(sink, [changes.put(code) for code in "abcdefgh"])
+        messages = [changes.put(code) for code in "abcdefgh"]
+        messages[0].key = {"code": object()}  # as a source with types of its own leaves it
+        deliver(sink, messages)
     parts = ["".join(m["key"]["code"] for m in broker.messages(f"{name}.{n}")) for n in range(4)]
     assert parts == ["h", "b", "adef", "cg"]  # by the formula in docs/amqp.md
 
