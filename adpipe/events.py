@@ -16,6 +16,8 @@ Row = dict[str, Any]
 #: A place in a source's log: JSON, owned by the source, with its version under "format".
 Position = dict[str, Any]
 
+ROW_OPS: Final = frozenset({"write", "update", "delete"})
+
 RowT = TypeVar("RowT", default=Row, covariant=True)
 _EVENTS_OWN: Final[Any] = object()
 

@@ -1,7 +1,8 @@
 """Table and topic patterns."""
 
+import fnmatch
+import re
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 
 
 class Patterns:
@@ -12,14 +13,15 @@ class Patterns:
 
     def __init__(self, patterns: Iterable[str]) -> None:
         patterns = list(patterns)
-        self._excluded = [pattern[1:] for pattern in patterns if pattern.startswith("!")]
-        self._included = [pattern for pattern in patterns if not pattern.startswith("!")]
-        if self._excluded and not self._included:
-            self._included = ["*"]
+        excluded = [pattern[1:] for pattern in patterns if pattern.startswith("!")]
+        included = [pattern for pattern in patterns if not pattern.startswith("!")]
+        self._excluded = _any_of(excluded)
+        self._included = _any_of(["*"] if excluded and not included else included)
 
     def __contains__(self, name: str) -> bool:
-        return _any_match(name, self._included) and not _any_match(name, self._excluded)
+        return bool(self._included.match(name)) and not self._excluded.match(name)
 
 
-def _any_match(name: str, patterns: list[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+def _any_of(globs: list[str]) -> re.Pattern[str]:
+    either = (rf"{re.escape(glob)}\Z|{fnmatch.translate(glob)}" for glob in globs)
+    return re.compile("|".join(either) or "(?!)")

@@ -8,7 +8,7 @@ messages that were still held.
 import logging
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple, Self
@@ -16,14 +16,15 @@ from typing import Any, NamedTuple, Self
 import msgspec
 
 from adpipe.config import PipelineConfig
-from adpipe.dispatch.finishing import Finisher, check, not_a_message, split_key_change
+from adpipe.dispatch.calling import Caller
+from adpipe.dispatch.finishing import Finisher
 from adpipe.dispatch.loading import HandlerSpec, LoadedHandlers, load_handlers
 from adpipe.dispatch.reader import Reader
-from adpipe.dispatch.routing import Method, Router
+from adpipe.dispatch.routing import Router
 from adpipe.dispatch.topics import TopicLedger
 from adpipe.encoding import encode
 from adpipe.errors import AdpipeError, ConfigError, HandlerError, Stop, Unavailable, users_traceback
-from adpipe.events import Event, Message, Place
+from adpipe.events import ROW_OPS, Event, Message, Place
 from adpipe.handler import Handler
 from adpipe.retry import backoff
 from adpipe.scan import Chunk, Scanner
@@ -32,7 +33,6 @@ from adpipe.source import Source
 from adpipe.staleness import Staleness
 
 _PART_BYTES = 2 * 2**20
-_ROW_OPS = frozenset({"write", "update", "delete"})
 
 log = logging.getLogger(__name__)
 
@@ -73,9 +73,8 @@ class Dispatcher:
         """`numbers` gives each message its `seq`."""
         self._pipeline = pipeline
         self._stop = stop or threading.Event()
-        self._finish = Finisher(pipeline.name, numbers, pipeline.source.cls.to_json).finish
         self._open: list[Handler] = []
-        self._method: Method | None = None
+        self._stage: str | None = None
         self._uncommitted: dict[str, None] = {}
         #: Set `reader.horizon` before dispatching, so that lookups see what the events saw.
         self.reader = Reader(make_scanner or self._sources_scanner)
@@ -87,6 +86,8 @@ class Dispatcher:
         self.handlers = claiming + default
         self.router = Router(claiming, default, pipeline.source.settings.tables)
         self.captures = self.router.captures
+        finisher = Finisher(pipeline.name, numbers, pipeline.source.cls.to_json)
+        self._caller = Caller(self.router, self.ledger, finisher)
         self.wants_commits = any(hasattr(handler, "on_commit") for handler in self.handlers)
         self._preparing = [h for h in self.handlers if type(h).prepare is not Handler.prepare]
 
@@ -165,21 +166,24 @@ class Dispatcher:
         return expanded
 
     def on_stage(self, stage: str) -> None:
-        for handler in self.handlers:
+        earlier, self._stage = self._stage, stage
+        for handler in self.handlers if stage != earlier else ():
             self._call(handler, "on_stage", stage)
 
     def dispatch(
         self, events: Sequence[Event[Any]], dead_letters: bool | None = None
     ) -> Iterator[Part]:
         """Yields at least one part. `dead_letters` overrides the config's `on_error`."""
+        if self._stage is None and events:  # a handler may count on hearing of a stage first
+            self.on_stage("snapshot" if events[0].snapshot else "live")
         self._prepare(events)
-        part = Part()
+        part, messages_of = Part(), self._caller.messages
         for event in events:
             failures = 0
             while True:
                 self.current, kept = event, len(part.messages)
                 try:
-                    for message in self._messages(event, part.stale):
+                    for message in messages_of(event, part.stale):
                         if part.size > _PART_BYTES:
                             part.unfinished, self.current = event, None
                             yield part
@@ -201,70 +205,6 @@ class Dispatcher:
         self.current = None
         yield part
 
-    def _messages(self, event: Event[Any], stale: list[Staleness]) -> Iterator[Message]:
-        op = event.op
-        if op not in _ROW_OPS:
-            yield from self._table_messages(event, stale)
-            return
-        methods = self.router[event.table].methods["snapshot" if event.snapshot else op]
-        topics = self.ledger.topics[event.table]
-        count = 0
-        for method in methods:
-            self._method = method
-            # One handler's edits to a row must not show in the next one's.
-            output = method(event if method is methods[-1] else _with_own_rows(event))
-            for message in (output,) if type(output) is Message else _each(output):
-                ordinary = message.key is event.key and message.op is op
-                if not (ordinary and type(message.topic) is str and message.topic in topics):
-                    self._note(check(message))
-                if op == "update" or message.old_key is not None:
-                    for half in split_key_change(message):
-                        yield self._finish(half, event, count)
-                        count += 1
-                else:
-                    yield self._finish(message, event, count)
-                    count += 1
-
-    def _table_messages(self, event: Event[Any], stale: list[Staleness]) -> Iterator[Message]:
-        if event.op == "stale":
-            reason, vanished = event.row["reason"], event.row["vanished"]
-            stale.append(Staleness(event.table, "source", reason, vanished))
-            return
-        tables = event.row["tables"] if event.op == "commit" else [event.table]
-        wanted = [method for table in tables for method in self.router[table].methods[event.op]]
-        count, cleared = 0, set()
-        for method in dict.fromkeys(wanted):
-            self._method = method
-            for message in map(check, _each(method(event))):
-                if message.op == "truncate" and self._shares(message.topic, event, method):
-                    continue
-                cleared.add(message.topic)
-                self._note(message)
-                yield self._finish(message, event, count)
-                count += 1
-        if event.op == "truncate" and (reason := self._leftovers(event.table, cleared)):
-            stale.append(Staleness(event.table, "truncate", reason, vanished=True))
-
-    def _shares(self, topic: str, event: Event[Any], method: Method) -> bool:
-        """Whether clearing `topic` could remove the rows of another table."""
-        claims = getattr(method, "__self__", Handler).tables
-        # Rows may have reached consumers by a baseline alone, unseen by the ledger.
-        may_merge = list(claims) != [event.table] and event.schema.short_name not in topic
-        return may_merge or self.ledger.is_shared(topic, event.table)
-
-    def _leftovers(self, table: str, cleared: set[str]) -> str | None:
-        if not self.router[table].methods["truncate"]:
-            return "it was truncated, and no handler has on_truncate"
-        if not self.router[table].owned:
-            return None  # its followers have restated what depended on it
-        if kept := sorted(self.ledger.topics[table] - cleared):
-            return f"it was truncated, but its topic {kept[0]} is shared or was not cleared"
-        return None if cleared else "it was truncated, and no topic of its own was cleared"
-
-    def _note(self, message: Message) -> None:
-        if message.op != "event":
-            self.ledger.note(message.event.table, message.topic)
-
     def _retries(
         self,
         event: Event[Any],
@@ -276,7 +216,7 @@ class Dispatcher:
         """True to try the event again, False once it is a dead letter; otherwise raises."""
         if isinstance(error, Stop | Unavailable | ConfigError):
             raise error
-        name = _name_of(self._method)
+        name = self._caller.last_called
         policy = self._pipeline.retry
         if failures < policy.attempts:
             log.warning("%s failed on %s, and is tried again: %r", name, self.locate(event), error)
@@ -301,7 +241,7 @@ class Dispatcher:
 
     def _prepare(self, events: Sequence[Event[Any]]) -> None:
         for handler in self._preparing:
-            share = [e for e in events if e.op in _ROW_OPS and self._reaches(e, handler)]
+            share = [e for e in events if e.op in ROW_OPS and self._reaches(e, handler)]
             if share:
                 self.current = share[0]
                 self._call(handler, "prepare", share)
@@ -331,29 +271,6 @@ class Dispatcher:
 
     def _sources_scanner(self) -> Scanner:
         return self._pipeline.make_source(self.captures).scanner()
-
-
-def _each(output: object) -> Iterator[Message]:
-    if isinstance(output, Message):
-        yield output
-    elif isinstance(output, Iterable) and not isinstance(output, dict | str | bytes):
-        for message in output:
-            if isinstance(message, Message):
-                yield message
-            elif message is not None:
-                raise not_a_message(message)
-    elif output is not None:
-        raise not_a_message(output)
-
-
-def _with_own_rows(event: Event[Any]) -> Event[Any]:
-    rows = {name: getattr(event, name) for name in ("row", "old", "overwritten")}
-    return msgspec.structs.replace(event, **{n: row and dict(row) for n, row in rows.items()})
-
-
-def _name_of(method: Method | None) -> str:
-    owner = getattr(method, "__self__", None)
-    return f"{type(owner).__name__}.{getattr(method, '__name__', 'handler')}"
 
 
 def _explain(error: BaseException) -> str:

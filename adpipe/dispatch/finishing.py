@@ -4,16 +4,15 @@ A message is encoded at once, so a value that JSON cannot hold is its handler's 
 event, and a handler may reuse a dict after it has yielded it.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 
 from adpipe.encoding import MESSAGE_FORMAT, Envelope, encode, same_value
 from adpipe.errors import AdpipeError
-from adpipe.events import Event, Message
+from adpipe.events import ROW_OPS, Event, Message
 
-COPY_OPS = frozenset({"write", "update", "delete", "truncate"})
 _LONGEST_TOPIC = 1000
 
 
@@ -43,9 +42,20 @@ class Finisher:
         return message
 
 
-def check(message: object) -> Message:
-    if not isinstance(message, Message):
-        raise not_a_message(message)
+def each_message(output: object) -> Iterator[Message]:
+    if isinstance(output, Message):
+        yield output
+    elif isinstance(output, Iterable) and not isinstance(output, dict | str | bytes):
+        for message in output:
+            if isinstance(message, Message):
+                yield message
+            elif message is not None:
+                raise _not_a_message(message)
+    elif output is not None:
+        raise _not_a_message(output)
+
+
+def check(message: Message) -> Message:
     if not isinstance(message.topic, str) or not 0 < len(message.topic) <= _LONGEST_TOPIC:
         raise AdpipeError(f"A message's topic must be text of 1 to {_LONGEST_TOPIC} characters.")
     if message.key is not None and not (isinstance(message.key, Mapping) and message.key):
@@ -54,14 +64,14 @@ def check(message: object) -> Message:
         message.op = "event"
     if message.op == "truncate":
         message.key = message.data = None
-    if message.op != "event" and message.op not in COPY_OPS:
+    if message.op not in (*ROW_OPS, "truncate", "event"):
         raise AdpipeError(
             f"A message's op cannot be {message.op!r}.", "Use write, update, delete or truncate."
         )
     return message
 
 
-def not_a_message(value: object) -> AdpipeError:
+def _not_a_message(value: object) -> AdpipeError:
     return AdpipeError(
         f"It gave a {type(value).__name__}, which is not a message.",
         "Return event.message(data=...), event.notify(topic, data), several of them, or None.",

@@ -12,7 +12,7 @@ from adpipe.copies import CopySink
 from adpipe.dispatch.topics import ANY_TOPIC, TopicLedger
 from adpipe.encoding import plain
 from adpipe.engine.delivery import Effect
-from adpipe.events import Event, Message
+from adpipe.events import ROW_OPS, Event, Message
 from adpipe.hooks import hooks
 from adpipe.patterns import Patterns
 from adpipe.secrets import redact
@@ -80,7 +80,7 @@ class Bookkeeper:
             # Sent late, it would wipe out the rows that came after it.
             staleness = Staleness(event.table, "truncate", "a truncate was not delivered", True)
             effects.append(self.stale(staleness, sinks))
-        elif op in ("write", "update", "delete"):
+        elif op in ROW_OPS:
             vanished = op == "delete" or not (event.key or {}).keys().isdisjoint(
                 event.changed or ()
             )

@@ -133,11 +133,9 @@ class Outbox:
                 group.effects += self.bookkeeper.dead_letter(event, problem, sink, message)
                 continue
             cure = "Nothing is lost: mend the cause and run again, or set `on_error: dead_letter`."
-            group.fault = group.fault or AdpipeError(problem, cure)
+            # Another sink may have refused an earlier event, so then stay behind the whole group.
+            done = events[: place or 0] if group.position and not group.fault else []
+            group.position, group.watermark = self._resume_point(done), None
             group.effects = [effect for effect in group.effects if effect not in moving]
-            group.watermark = None
-            # With a second refusal, which may be of an earlier event, stay behind the whole group.
-            first = group.fault.args[0] is problem
-            done = events[: place or 0] if first and group.position else []
-            group.position = self._resume_point(done)
+            group.fault = group.fault or AdpipeError(problem, cure)
             return

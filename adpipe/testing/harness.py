@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Self
 
+from adpipe import registry
 from adpipe.config import PipelineConfig
 from adpipe.config.convert import Plugin
 from adpipe.config.sections import StateSettings
@@ -17,6 +18,7 @@ from adpipe.errors import HandlerError
 from adpipe.events import Event, Message, Place, Row
 from adpipe.handler import Handler
 from adpipe.schema import Table
+from adpipe.source import Source
 from adpipe.testing.memory import MemoryScanner, MemorySource
 from adpipe.testing.replay import replay
 
@@ -33,8 +35,12 @@ class Harness:
         rows: Mapping[str, Iterable[Mapping[str, Any]]] | None = None,
         keys: Mapping[str, Sequence[str]] | None = None,
         options: Mapping[str, Any] | None = None,
+        source: str | None = None,
     ) -> None:
-        """`rows` are there from the start. `keys` names key columns; the default is the first."""
+        """`rows` are there from the start. `keys` names key columns; the default is the first.
+
+        `source` names a source, such as "mongo", whose own types of value the rows hold.
+        """
         #: Every message so far.
         self.messages: list[Message] = []
         self._tables = MemoryScanner(keys or {})
@@ -44,9 +50,13 @@ class Harness:
         for cls in handlers:
             check_methods(cls)
         specs = [HandlerSpec(cls, as_patterns(cls.tables), options or {}) for cls in handlers]
+        to_json = source and registry.load("sources", source, Source).to_json
+        memory = type(
+            "MemorySource", (MemorySource,), {"to_json": to_json and staticmethod(to_json)}
+        )
         pipeline = PipelineConfig(
             name="harness", folder=Path.cwd(), state=StateSettings(url="sqlite://"), lease=1,
-            source=Plugin("memory", MemorySource, MemorySource.Settings()),
+            source=Plugin("memory", memory, MemorySource.Settings()),
             sinks={"none": Plugin("none", None, None)},
         )  # fmt: skip
         self._numbers = itertools.count(1)
