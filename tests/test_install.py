@@ -1,0 +1,45 @@
+"""The package works away from the checkout, however it was installed. Uses the last commit."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1200)]
+ROOT = Path(__file__).parents[1]
+
+
+def run(*command, cwd, **environment):
+    line = [str(part) for part in command]
+    done = subprocess.run(
+        line, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def install(folder, requirement, **environment):
+    run(sys.executable, "-m", "venv", "venv", cwd=folder)
+    run("venv/bin/pip", "install", "--no-cache-dir", requirement, cwd=folder, **environment)
+    asked = "from adpipe_mysql.source import COMPILED; print(COMPILED)"
+    return run("venv/bin/python", "-c", asked, cwd=folder).stdout.strip() == "True"
+
+
+def test_from_a_wheel_built_from_the_sdist(tmp_path):
+    run("git", "clone", ROOT, "clone", cwd=tmp_path)
+    run(sys.executable, "-m", "build", "--outdir", "dist", "clone", cwd=tmp_path)
+    (wheel,) = tmp_path.glob("dist/*.whl")
+    assert install(tmp_path, str(wheel))
+    bare = subprocess.run(["venv/bin/adpipe", "demo"], cwd=tmp_path, capture_output=True, text=True)
+    assert "adpipe[demo]" in bare.stderr and "Traceback" not in bare.stderr
+    run("venv/bin/pip", "install", f"{wheel}[demo]", cwd=tmp_path)
+    run("venv/bin/adpipe", "demo", "--check", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("compiler", [True, False], ids=["compiled", "no compiler"])
+def test_from_a_git_url(tmp_path, compiler):
+    environment = {} if compiler else {"CC": "/no/such/compiler"}
+    assert install(tmp_path, f"adpipe[demo] @ git+file://{ROOT}", **environment) == compiler
+    run("venv/bin/adpipe", "demo", "--check", cwd=tmp_path)
