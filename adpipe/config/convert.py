@@ -189,7 +189,7 @@ class Converter:
     def _plugin(
         self, entries: dict[str, tuple[Node, Node]], kind: str, base: type, trail: Trail
     ) -> Plugin:
-        if "type" not in entries:
+        if "type" not in entries or _is_null(entries["type"][1]):
             names = (point.name for point in registry.entry_points(kind))
             raise ConfigError("`type` is missing", registry.suggestion("", names))
         _, node = entries.pop("type")

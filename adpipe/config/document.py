@@ -68,16 +68,20 @@ def _check_events(path: Path, events: Iterator[yaml.Event]) -> None:
 def _explain(path: Path, text: bytes, error: yaml.MarkedYAMLError) -> ConfigError:
     lines = text.decode(errors="replace").splitlines()
     numbers = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
+    # YAML reads this space as text, and stumbles only on some later line.
+    for number, line in enumerate(lines[: numbers[0] + 1], start=1):
+        if re.search(r"(^ *|:)\N{NO-BREAK SPACE}", line):
+            return ConfigError(f"{path}:{number}: this line has a no-break space.", "Retype it.")
     for number in numbers:
         line = "".join(lines[number : number + 1])
         where = f"{path}:{number + 1}"
         if "\t" in line:
             return ConfigError(f"{where}: this line has a tab.", "YAML takes only spaces there.")
-        if "\N{NO-BREAK SPACE}" in line:
-            return ConfigError(f"{where}: this line has a no-break space.", "Retype its spaces.")
+        if line.startswith("```"):
+            return ConfigError(f"{where}: this is a Markdown code fence.", "Remove the ``` lines.")
         if _NEEDS_QUOTES.search(re.sub(r"\"[^\"]*\"|'[^']*'| #.*", "x", line)):
             return ConfigError(f"{where}: a *, !, &, %, @ or {{ here is YAML syntax.", _QUOTE_IT)
-    problem = re.sub(r" '[^']{3,}'", "", ", ".join(filter(None, (error.context, error.problem))))
+    problem = re.sub(r" '(?!<[a-z ]+>')[^']{3,}'", "", ", ".join(filter(None, (error.context, error.problem))))
     begun = f" (begun on line {numbers[-1] + 1})" if len(set(numbers)) > 1 else ""
     return ConfigError(
         f"{path}:{numbers[0] + 1}: this is not valid YAML: {problem}{begun}.",
