@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Callable
 
+#: A terminal sends these to the supervisor and its children alike. Only the supervisor acts.
+TERMINAL_SIGNALS = (signal.SIGINT, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
 
 
@@ -20,13 +22,21 @@ def on_signal(numbers: list[signal.Signals], action: Callable[[], object]) -> No
 
 def die_with_parent(parent: int) -> None:
     """End this process when `parent` does. On Linux: when the thread that started it does."""
-    if sys.platform == "linux":
-        # The kernel's signal also reaches a process that is stopped, or stuck in C.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(1)
         os._exit(1)
 
-    threading.Thread(target=watch, name="parent", daemon=True).start()
+    # The kernel's signal also reaches a process that is stopped, or stuck in C.
+    tied = sys.platform == "linux" and not ctypes.CDLL(None).prctl(
+        _PR_SET_PDEATHSIG, int(signal.SIGKILL)
+    )
+    if not tied or os.getppid() != parent:
+        threading.Thread(target=watch, name="parent", daemon=True).start()
+
+
+def ignore_terminal_signals() -> None:
+    for number in TERMINAL_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, TERMINAL_SIGNALS)

@@ -6,6 +6,7 @@ between the source and the checkpoint is stuck.
 """
 
 import logging
+import math
 import sys
 import threading
 import time
@@ -48,6 +49,7 @@ class Health:
         self._thread = threading.get_ident()
         self._lock = threading.Lock()
         self._counts: Counter[tuple[str, str]] = Counter()
+        self._events = 0
         self._handling: tuple[Event[Any] | None, float] = (None, 0.0)
         self._hung: str | None = None
 
@@ -56,13 +58,14 @@ class Health:
             return
         with self._lock:
             self._counts.update(map(_table_and_op, group.events))
+            self._events += len(group.events)
         moments = [self.caught_up_at, group.watermark]
         if group.events and group.position:
             moments.append(min(group.events[-1].time.timestamp(), time.time()))
         self.caught_up_at = max(filter(None, moments), default=None)
 
-    def report(self, counts: bool = False) -> dict[str, Any]:
-        """As JSON. With `counts`, also [table, op, events delivered since the process began]."""
+    def report(self, counts_beyond: float = math.inf) -> dict[str, Any]:
+        """As JSON; with `counts` as [table, op, count] once `events` is beyond `counts_beyond`."""
         now = time.time()
         lag = None if self.caught_up_at is None else max(0.0, now - self.caught_up_at)
         with self._lock:
@@ -75,10 +78,10 @@ class Health:
                 "last_contact": self.last_contact,
                 "troubles": troubles,
                 "error": self.error,
-                "events": self._counts.total(),
+                "events": self._events,
                 "reported_at": now,
             }
-            if counts:
+            if self._events > counts_beyond:
                 report["counts"] = [[*key, count] for key, count in self._counts.items()]
         return report
 

@@ -56,16 +56,16 @@ class Lease:
         asked = time.monotonic()
         expiry = self._database.clock + self._seconds
         ours = {"token": self._token, "holder": _this_process(), "expires_at": expiry}
-        statement: sa.Executable = leases.insert().values(name=self.name, **ours)
+        statement: sa.Insert | sa.Update
+        statement = leases.insert().values(name=self.name, **ours)
         if row:
-            unchanged = (leases.c.token == row.token, leases.c.expires_at == row.expires_at)
-            statement = leases.update().where(self._named, *unchanged).values(ours)
+            statement = leases.update().where(self._named, leases.c.token == row.token).values(ours)
+            if not row.running:  # its holder may be alive, and have renewed it since
+                statement = statement.where(leases.c.expires_at <= self._database.clock)
+        statement = statement.execution_options(preserve_rowcount=True)
         try:
             with self._database.writing() as connection:
-                if (
-                    connection.execute(statement.execution_options(preserve_rowcount=True)).rowcount
-                    != 1
-                ):
+                if connection.execute(statement).rowcount != 1:
                     return False
         except sa.exc.IntegrityError:
             return False
@@ -100,8 +100,8 @@ class Lease:
                         if also:
                             also(connection)
                     self.trouble = None
-                except (AdpipeError, sa.exc.SQLAlchemyError) as error:
-                    self.trouble = str(error)
+                except Exception as error:  # whatever it is, renewals must go on
+                    self.trouble = str(error) or repr(error)
 
         keeper = threading.Thread(target=keep, name="lease", daemon=True)
         keeper.start()
@@ -111,7 +111,7 @@ class Lease:
             done.set()
             keeper.join()
             # A lease that cannot be released expires by itself.
-            with suppress(AdpipeError), self.writing() as connection:
+            with suppress(AdpipeError, sa.exc.SQLAlchemyError), self.writing() as connection:
                 if also:
                     also(connection)
                 connection.execute(self._renewal.values(token="", expires_at=0))
@@ -143,6 +143,7 @@ def _has_died(holder: dict[str, Any]) -> bool:
     if holder["pid_space"] != _pid_space():
         return False
     try:
+        os.kill(holder["pid"], 0)  # /proc may hide other users' processes; this does not
         return psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return not psutil.pid_exists(holder["pid"])
+    except (OSError, psutil.Error) as error:
+        return isinstance(error, ProcessLookupError)

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any
 
 from adpipe.config import Config, load_config
+from adpipe.config.sections import HttpSettings
 from adpipe.errors import AdpipeError, ConfigError
 from adpipe.processes import on_signal
 from adpipe.supervisor.child import Child
@@ -38,13 +39,15 @@ class Supervisor:
         self._keepers: dict[str, Keeper] = {}
         self._wake = threading.Event()
         self._stopping = threading.Event()
+        self._hurrying = threading.Event()
         self._reloading = threading.Event()
         #: A config whose handlers a child is trying, before it replaces the one in use.
         self._candidate: tuple[Config, Child] | None = None
 
     def run(self) -> int:
         """Returns the exit status, when told to stop or when every pipeline has ended."""
-        on_signal([signal.SIGTERM, signal.SIGINT], self._stopping.set)
+        on_signal([signal.SIGTERM], self._stopping.set)
+        on_signal([signal.SIGINT], self._interrupt)
         on_signal([signal.SIGHUP], self._reloading.set)
         while (replacement := self._run_config()) and not self._stopping.is_set():
             self._config = replacement
@@ -54,6 +57,13 @@ class Supervisor:
     def reports(self) -> dict[str, dict[str, Any]]:
         """What is known of each of this supervisor's pipelines, without the state database."""
         return {name: keeper.report() for name, keeper in self._keepers.items()}
+
+    def _interrupt(self) -> None:
+        if self._stopping.is_set():
+            self._hurrying.set()
+        else:
+            self._stopping.set()
+            log.info("Delivering what is in flight. Interrupt again to stop at once.")
 
     def _run_config(self) -> Config | None:
         """Returns the config to go on with, after a reload."""
@@ -72,11 +82,17 @@ class Supervisor:
                 while not (self._stopping.is_set() or replacement or self._tend()):
                     replacement = self._try_reload()
             finally:
-                for keeper in self._keepers.values():
-                    keeper.stop()
-                while not self._tend():
-                    pass
+                self._stop_children()
         return replacement
+
+    def _stop_children(self) -> None:
+        if self._candidate:
+            self._candidate[1].end(signal.SIGKILL, grace=0)
+        while True:
+            for keeper in self._keepers.values():
+                keeper.stop(at_once=self._hurrying.is_set())
+            if self._tend():
+                return
 
     def _start_services(self, stack: ExitStack) -> None:
         config = self._config
@@ -106,8 +122,9 @@ class Supervisor:
                 _check_address(config, self._config)
                 self._candidate = (config, self._spawn(config, "try handlers", names))
             return self._judge_candidate()
-        except AdpipeError as error:
-            log.error("Not reloaded; the old config and handlers stay in use. %s", error)
+        except Exception as error:  # a plugin that the new config names may raise anything
+            text = "Not reloaded; the old config and handlers stay in use. %s"
+            log.error(text, error, exc_info=not isinstance(error, AdpipeError | OSError))
             return None
 
     def _judge_candidate(self) -> Config | None:
@@ -133,7 +150,8 @@ class Supervisor:
 
 def _check_address(new: Config, old: Config) -> None:
     """The old server is closed before the new one listens, so a bad address must be found first."""
-    if new.http and not (old.http and old.http.port == new.http.port):
+    if http := new.http:
         from adpipe.web import listen
 
-        listen(new.http).close()
+        ours_now = old.http and old.http.port == http.port
+        listen(HttpSettings(listen=f"{http.host}:0") if ours_now else http).close()

@@ -1,6 +1,9 @@
 """One child process, as the supervisor sees it."""
 
+import json
+import math
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -11,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from adpipe.processes import TERMINAL_SIGNALS
 from adpipe.supervisor.orders import Order
 
 
@@ -22,6 +26,8 @@ class Child:
         self._kill_at: float | None = None
         self._exit_status: int | None = None
         reading, writing = os.pipe()
+        # The child inherits the block, and lifts it once it has set them to be ignored.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, TERMINAL_SIGNALS)
         try:
             # -P keeps the working folder from shadowing installed packages.
             self._process = subprocess.Popen(
@@ -29,8 +35,12 @@ class Child:
                 stdin=subprocess.PIPE,
                 pass_fds=[writing],
             )
+        except OSError:
+            os.close(reading)
+            raise
         finally:
             os.close(writing)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self.pid = self._process.pid
         text = msgspec.json.encode(msgspec.structs.replace(order, reports=writing))
         self._listener = threading.Thread(target=self._listen, args=(text, reading), daemon=True)
@@ -43,11 +53,12 @@ class Child:
             self._process.kill()
         return self._exit_status
 
-    def end(self, signal: int, grace: float) -> None:
-        """Send `signal`, once; `poll` kills the child if it is still there after `grace` s."""
+    def end(self, number: int, grace: float) -> None:
+        """Send this signal, once; `poll` kills the child if it is still there after `grace` s."""
         if self._kill_at is None:
-            self._kill_at = time.monotonic() + grace
-            self._process.send_signal(signal)
+            self._process.send_signal(number)
+            self._process.send_signal(signal.SIGCONT)  # a stopped child could not act on it
+        self._kill_at = min(self._kill_at or math.inf, time.monotonic() + grace)
 
     @property
     def is_ending(self) -> bool:
@@ -60,7 +71,7 @@ class Child:
         with os.fdopen(descriptor, "rb") as reports:
             for line in reports:
                 if line.endswith(b"\n"):
-                    self.report = self.report | msgspec.json.decode(line)
+                    self.report = self.report | json.loads(line)
                     self.heard_at = time.monotonic()
 
     def _await_exit(self, on_exit: Callable[[], None]) -> None:

@@ -2,7 +2,9 @@
 
 import logging
 import signal
+import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +12,11 @@ from adpipe.config import PipelineConfig
 from adpipe.retry import backoff
 from adpipe.supervisor.child import Child
 
-# A child that ran this long did not crash from the cause of the crash before.
+# A child that ran this long, or delivered something, did not crash for the reason of the last.
 _SETTLED_AFTER = 30.0
 _MOST_CRASHES_UNTIL_IDLE = 5
 _TIME_TO_START = 60.0
+_SILENT_AFTER = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -28,67 +31,106 @@ class Keeper:
         self._spawn = spawn
         self._gives_up = gives_up
         self._child: Child | None = None
-        self._last_report: dict[str, Any] = {"state": "starting"}
+        #: What is known apart from the present child.
+        self._known: dict[str, Any] = {"state": "starting", "troubles": {}}
+        self._earlier_counts: Counter[tuple[str, str]] = Counter()
+        self._responsible_since = time.time()
         self._restarts = 0
         self._crashes = 0
         self._start_at = 0.0
         self._stopping = False
+        self._tended_at = self._awake_since = time.monotonic()
+        self._lock = threading.Lock()
 
     def report(self) -> dict[str, Any]:
-        """The child's report, corrected by what only the supervisor can know."""
-        child, now = self._child, time.time()
-        report = {"troubles": {}, "counts": [], **self._last_report}
-        silence = time.monotonic() - child.heard_at if child else 0
-        if child and child.report:
-            report |= child.report
-        if child and child.report and silence > 2:
+        """The child's report, completed by what only the supervisor can know."""
+        with self._lock:
+            child, known, counts = self._child, self._known, self._earlier_counts.copy()
+        said = child.report if child else {}
+        report = known | _without_unknowns(said)
+        silence = time.monotonic() - child.heard_at if child and said else 0
+        if silence > _SILENT_AFTER:
             report["troubles"] = report["troubles"] | {"process": f"No report for {silence:.0f} s."}
-        if (not child or not child.report or silence > 2) and report.get("caught_up_at"):
-            report["lag"] = max(0, now - report["caught_up_at"])
-        return report | {"pid": child and child.pid, "restarts": self._restarts}
+        if report["state"] == "standby":
+            report["lag"] = report["last_contact"] = None
+        elif said.get("lag") is None or silence > _SILENT_AFTER:
+            # One that is stuck before its first delivery is at least this far behind.
+            since = report.get("caught_up_at") or self._responsible_since
+            report["lag"] = max(0.0, time.time() - since)
+        counts.update(_counts(said))
+        rows = [[*key, count] for key, count in counts.items()]
+        return report | {"counts": rows, "events": counts.total(), "restarts": self._restarts}
 
     def tend(self) -> None:
-        child = self._child
+        child, now = self._child, time.monotonic()
+        if now - self._tended_at > _SILENT_AFTER:
+            self._awake_since = now  # the supervisor was frozen itself, and could hear nothing
+        self._tended_at = now
         if child is None:
             if self._stopping:
                 self.exit_status = self.exit_status or 0
-            elif self.exit_status is None and time.monotonic() >= self._start_at:
-                self._child = self._spawn()
+            elif self.exit_status is None and now >= self._start_at:
+                self._start()
         elif (status := child.poll()) is not None:
-            self._child = None
             self._ended(child, status)
         elif not child.is_ending and self._is_frozen(child):
             log.error("Pipeline %s has gone silent, and is killed.", self.pipeline.name)
             child.end(signal.SIGUSR1, grace=0.5)  # on which it prints its stacks, if it can
+        elif child.report.get("state") == "standby":
+            self._responsible_since = time.time()
+            self._known = self._known | {"caught_up_at": None}
 
-    def stop(self) -> None:
+    def stop(self, at_once: bool = False) -> None:
         self._stopping = True
         if self._child:
-            self._child.end(signal.SIGTERM, grace=self.pipeline.drain_timeout + 10)
+            grace = 0 if at_once else self.pipeline.drain_timeout + 10
+            self._child.end(signal.SIGTERM, grace)
+
+    def _start(self) -> None:
+        try:
+            self._child = self._spawn()
+        except OSError as error:  # out of memory, processes or descriptors
+            self._crashed(f"could not be started ({error.strerror})")
 
     def _is_frozen(self, child: Child) -> bool:
         limit = max(5.0, self.pipeline.lease) if child.report else _TIME_TO_START
-        return time.monotonic() - child.heard_at > limit
+        return time.monotonic() - max(child.heard_at, self._awake_since) > limit
 
     def _ended(self, child: Child, status: int) -> None:
-        name = self.pipeline.name
-        self._last_report |= child.report
-        if child.report.get("final") or self._stopping:
-            self.exit_status = status if child.report.get("final") else 0
+        said = child.report
+        with self._lock:
+            self._child = None
+            self._earlier_counts.update(_counts(said))
+            ending = "failed" if said.get("state") == "failed" else "stopped"
+            self._known = self._known | _without_unknowns(said) | {"state": ending, "stage": None}
+        if said.get("final") or self._stopping:
+            self.exit_status = max(1, status) if ending == "failed" else 0
             if self.exit_status:
-                log.error("Pipeline %s has stopped, and stays down until it is mended.", name)
+                text = "Pipeline %s has stopped, and stays down until it is mended."
+                log.error(text, self.pipeline.name)
             return
-        if time.monotonic() - child.started_at > _SETTLED_AFTER:
+        if said.get("events") or time.monotonic() - child.started_at > _SETTLED_AFTER:
             self._crashes = 0
+        self._crashed(f"ended with {'signal' if status < 0 else 'status'} {abs(status)}")
+
+    def _crashed(self, how: str) -> None:
+        name = self.pipeline.name
         self._crashes += 1
-        how = f"signal {-status}" if status < 0 else f"status {status}"
         if self._gives_up and self._crashes >= _MOST_CRASHES_UNTIL_IDLE:
-            log.error("Pipeline %s ended with %s, %d times in a row.", name, how, self._crashes)
+            log.error("Pipeline %s %s, %d times in a row.", name, how, self._crashes)
             self.exit_status = 1
             return
         wait = backoff(self._crashes)
-        log.warning("Pipeline %s ended with %s; restarting it in %.1f s.", name, how, wait)
-        trouble = {"process": f"It ended with {how}."}
-        self._last_report |= {"state": "starting", "stage": None, "troubles": trouble, "counts": []}
+        log.warning("Pipeline %s %s; restarting it in %.1f s.", name, how, wait)
+        trouble = {"process": f"It {how}."}
+        self._known = self._known | {"state": "starting", "error": None, "troubles": trouble}
         self._restarts += 1
         self._start_at = time.monotonic() + wait
+
+
+def _without_unknowns(report: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in report.items() if value is not None}
+
+
+def _counts(report: dict[str, Any]) -> dict[tuple[str, str], int]:
+    return {(table, op): count for table, op, count in report.get("counts", ())}

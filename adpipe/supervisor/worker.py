@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import json
 import logging
 import os
 import signal
@@ -15,7 +16,7 @@ import msgspec
 from adpipe import logs
 from adpipe.config import Config, load_config
 from adpipe.errors import AdpipeError
-from adpipe.processes import die_with_parent, on_signal
+from adpipe.processes import die_with_parent, ignore_terminal_signals, on_signal
 from adpipe.supervisor.orders import Order
 
 _REPORT_INTERVAL = 0.5
@@ -25,12 +26,15 @@ log = logging.getLogger("adpipe")
 
 
 def main() -> int:
-    order = msgspec.json.decode(sys.stdin.buffer.read(), type=Order)
+    if not (text := sys.stdin.buffer.read()):
+        return 1  # the supervisor has died already
+    order = msgspec.json.decode(text, type=Order)
     die_with_parent(order.parent)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    ignore_terminal_signals()
     faulthandler.register(signal.SIGUSR1)
     name = order.arguments[0] if order.task == "pipeline" else None
     logs.configure(order.options.log_level, order.options.json_logs, name)
+    logging.captureWarnings(True)
     with os.fdopen(order.reports, "wb") as reports:
         try:
             config = load_config(order.config_path, order.config_text)
@@ -55,13 +59,17 @@ def _run_pipeline(config: Config, order: Order, reports: BinaryIO) -> None:
     from adpipe.engine.session import Goal
 
     goal = Goal(idle_after=order.started_at if order.options.until_idle else None)
-    on_signal([signal.SIGTERM, signal.SIGINT], goal.stop.set)
+    on_signal([signal.SIGTERM], goal.stop.set)
     pipeline = Pipeline(config, order.arguments[0], goal)
     ended = threading.Event()
 
     def report() -> None:
+        counted = 0
         while not ended.wait(_REPORT_INTERVAL):
-            _send(reports, pipeline.health.report(counts=True))
+            # With thousands of tables, the counts are too long to repeat while nothing happens.
+            latest = pipeline.health.report(counts_beyond=counted)
+            counted = latest["events"]
+            _send(reports, latest)
 
     reporter = threading.Thread(target=report, name="reports", daemon=True)
     reporter.start()
@@ -75,7 +83,7 @@ def _run_pipeline(config: Config, order: Order, reports: BinaryIO) -> None:
         reporter.join()
         # A signal that did not come from the supervisor is no reason to stay down.
         final = pipeline.health.state == "stopped" and not goal.stop.is_set()
-        _send(reports, pipeline.health.report(counts=True) | {"final": final})
+        _send(reports, pipeline.health.report(counts_beyond=0) | {"final": final})
 
 
 def _run_command(config: Config, order: Order) -> None:
@@ -95,7 +103,8 @@ def _try_handlers(config: Config, order: Order) -> None:
 
 def _send(reports: BinaryIO, report: dict[str, object]) -> None:
     with suppress(BrokenPipeError):
-        reports.write(msgspec.json.encode(report) + b"\n")
+        # Unlike msgspec, this takes the lone surrogates of a file name in an error.
+        reports.write(json.dumps(report).encode() + b"\n")
         reports.flush()
 
 

@@ -1,0 +1,76 @@
+"""The Prometheus metrics. A value that is not known is left out, never shown as zero."""
+
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from adpipe.web.overview import Entries, is_up
+
+_STATES = ("starting", "standby", "running", "stopped", "failed")
+_STAGES = ("snapshot", "catchup", "live")
+
+#: Each metric's meaning, and its labels beside `pipeline`.
+METRICS: dict[str, tuple[str, list[str]]] = {
+    "adpipe_pipeline_up": ("1 if the pipeline runs here and no part is in trouble.", []),
+    "adpipe_pipeline_state": ("1 for the state that the pipeline is in here.", ["state"]),
+    "adpipe_pipeline_stage": ("1 for the stage that the pipeline is in.", ["stage"]),
+    "adpipe_trouble": ("1 for each part that is in trouble.", ["part"]),
+    "adpipe_lag_seconds": ("Age of the newest moment up to which all is delivered.", []),
+    "adpipe_last_contact_timestamp_seconds": ("When the source last answered.", []),
+    "adpipe_events_total": ("Events that are delivered and checkpointed.", ["table", "op"]),
+    "adpipe_restarts_total": ("Times that the pipeline's process was restarted.", []),
+    "adpipe_dead_letters": ("Dead letters that are stored.", []),
+    "adpipe_stale_tables": ("Tables that are stale in at least one sink.", []),
+    "adpipe_baseline_age_seconds": ("Age of the latest baseline.", []),
+    "adpipe_baseline_interval_seconds": ("Longest time between scheduled baselines.", []),
+}
+
+
+def exposition(entries: Entries) -> bytes:
+    return generate_latest(_Snapshot(entries))
+
+
+class _Snapshot(Collector):
+    def __init__(self, entries: Entries) -> None:
+        self._entries = entries
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
+        for name, (meaning, labels) in METRICS.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            families[name] = kind(name, meaning, labels=["pipeline", *labels])
+        for pipeline, entry in self._entries.items():
+            for name, labels, value in _samples(entry):
+                if value is not None:
+                    texts = [label.encode(errors="backslashreplace").decode() for label in labels]
+                    families[name].add_metric([pipeline, *texts], value)
+        yield from families.values()
+
+
+def _samples(entry: dict[str, Any]) -> Iterator[tuple[str, list[str], float | None]]:
+    yield "adpipe_pipeline_up", [], is_up(entry)
+    for state in _STATES:
+        yield "adpipe_pipeline_state", [state], entry["state"] == state
+    for stage in _STAGES:
+        yield "adpipe_pipeline_stage", [stage], entry["stage"] == stage
+    for part in entry["troubles"]:
+        yield "adpipe_trouble", [part], 1
+    yield "adpipe_lag_seconds", [], entry["lag"]
+    yield "adpipe_last_contact_timestamp_seconds", [], entry["last_contact"]
+    for table, op, count in entry["counts"]:
+        yield "adpipe_events_total", [table, op], count
+    yield "adpipe_restarts_total", [], entry["restarts"]
+    yield "adpipe_dead_letters", [], entry.get("dead_letters")
+    if "stale" in entry:
+        yield "adpipe_stale_tables", [], len({mark["table"] for mark in entry["stale"]})
+    if created := (entry.get("baseline") or {}).get("created_at"):
+        moment = (
+            datetime.fromisoformat(created).timestamp() if isinstance(created, str) else created
+        )
+        yield "adpipe_baseline_age_seconds", [], max(0.0, time.time() - moment)
+    yield "adpipe_baseline_interval_seconds", [], entry.get("baseline_interval")

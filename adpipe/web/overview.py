@@ -1,0 +1,117 @@
+"""Joins what the children report with what the state database holds.
+
+The children's reports alone decide state, lag and troubles, so those stay true while the database
+is down. It is read only on demand and by one thread at a time, and no request waits long for it.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from adpipe.config import Config
+from adpipe.errors import AdpipeError
+from adpipe.secrets import redact
+
+if TYPE_CHECKING:
+    from adpipe.state import State
+
+Entries = dict[str, dict[str, Any]]
+Reports = Callable[[], Entries]
+
+_FRESH_FOR = 1.0
+# Under the one second that Kubernetes gives a probe.
+_LONGEST_WAIT = 0.7
+_HUNG_AFTER = 3.0
+_REPORTED = ("state", "stage", "lag", "last_contact", "error", "restarts", "events", "counts")
+
+log = logging.getLogger(__name__)
+
+
+class Overview:
+    def __init__(self, config: Config, reports: Reports) -> None:
+        self._config = config
+        self._reports = reports
+        self._baseline_intervals = {
+            name: pipeline.baseline and pipeline.baseline.interval
+            for name, pipeline in config.pipelines.items()
+        }
+        self._state: State | None = None
+        self._stored: Entries = {}
+        self._fault: str | None = None
+        self._lock = threading.Lock()
+        self._at_rest = threading.Event()
+        self._at_rest.set()
+        self._asked_at = self._answered_at = float("-inf")
+
+    def pipelines(self) -> Entries:
+        """`status --json` for this supervisor's pipelines. Stored fields are absent until read."""
+        fault = self._refresh()
+        entries = {}
+        for name, report in self._reports().items():
+            entry = self._stored.get(name, {}) | {key: report.get(key) for key in _REPORTED}
+            entry["troubles"] = ({"state": fault} if fault else {}) | report["troubles"]
+            entry["baseline_interval"] = self._baseline_intervals[name]
+            entries[name] = entry
+        return entries
+
+    def close(self) -> None:
+        if self._state:
+            threading.Thread(target=self._state.close, daemon=True).start()  # it may hang
+
+    def _refresh(self) -> str | None:
+        """Returns what is wrong with the state database."""
+        with self._lock:
+            if self._at_rest.is_set() and time.monotonic() - self._answered_at > _FRESH_FOR:
+                self._at_rest.clear()
+                self._asked_at = time.monotonic()
+                threading.Thread(target=self._read, name="status", daemon=True).start()
+        if not self._at_rest.wait(self._asked_at + _LONGEST_WAIT - time.monotonic()):
+            waited = time.monotonic() - self._asked_at
+            if waited > _HUNG_AFTER:
+                return f"The state database has not answered for {waited:.0f} s."
+        return self._fault
+
+    def _read(self) -> None:
+        try:
+            from adpipe.state import State  # large, and not needed until somebody asks
+            from adpipe.status import pipeline_status
+
+            self._asked_at = time.monotonic()
+            self._state = state = self._state or State(self._config)
+            pipelines = map(self._config.pipeline, self._reports())
+            self._stored = {each.name: pipeline_status(each, state) for each in pipelines}
+            self._fault = None
+        except Exception as error:
+            fault = redact(str(error)) or repr(error)
+            if fault != self._fault and not isinstance(error, AdpipeError):
+                log.exception("Cannot read the pipelines' status.")
+            self._fault = fault
+        finally:
+            self._answered_at = time.monotonic()
+            self._at_rest.set()
+
+
+def is_up(entry: dict[str, Any]) -> bool:
+    return entry["state"] == "running" and not entry["troubles"]
+
+
+def unreadiness(entry: dict[str, Any], max_lag: float | None = None) -> list[str]:
+    """Why the pipeline is not ready, in words that anyone may read. A sound standby is ready."""
+    found = [] if entry["state"] in ("running", "standby") else [f"it is {entry['state']}"]
+    found += [f"its {part} is in trouble" for part in entry["troubles"]]
+    if max_lag is not None and (entry["lag"] or 0) > max_lag:
+        found.append(f"its lag is {entry['lag']:.1f} s")
+    return found
+
+
+def without_row_data(entry: dict[str, Any]) -> dict[str, Any]:
+    """No more than the metrics tell. Errors, reasons and positions can quote keys and values."""
+    public = {key: entry[key] for key in (*_REPORTED, "dead_letters") if key in entry}
+    public |= {"error": None, "troubles": dict.fromkeys(entry["troubles"])}
+    if "stale" in entry:
+        public["stale"] = [{"table": m["table"], "sink": m["sink"]} for m in entry["stale"]]
+    if entry.get("baseline"):
+        public["baseline"] = {"created_at": entry["baseline"].get("created_at")}
+    return public
