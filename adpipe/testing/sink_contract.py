@@ -207,7 +207,7 @@ class SinkContract:
 
         def wait_for_delivery() -> None:
             writes.wait_for_more(10)
-            fresh = writes.changes[-1][2]
+            fresh = max(amount for _, _, amount in writes.changes)
 
             def delivered() -> bool:
                 return any(row["amount"] > fresh for row in target.copy(writes.table))
@@ -215,9 +215,10 @@ class SinkContract:
             wait_until(delivered, 120, "a new change to reach the sink")
 
         with writes:
-            for _ in range(2):
+            for rounds in (1, 2):  # killed while catching up, and then while live
                 with project.start() as run:
-                    wait_for_delivery()
+                    for _ in range(rounds):
+                        wait_for_delivery()
                     run.kill()
             with project.start() as run:
                 wait_for_delivery()

@@ -51,7 +51,7 @@ pipelines:
     baseline: {{path: baselines}}
 """
 
-_ADPIPE = [sys.executable, "-m", "adpipe"]
+_ADPIPE = [sys.executable, "-P", "-m", "adpipe"]
 
 
 class Project(Server):

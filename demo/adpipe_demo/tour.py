@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from typing import Any
 
 from adpipe.plugin import AdpipeError, plain
 from adpipe.testing.servers import MySQL, RabbitMQ, ServerError
@@ -93,9 +94,10 @@ class Tour:
         before = self._due
         self._write(2000)
         next(self._arrivals())
+        pid = self.project.pid
         self.project.kill()
         self.screen.say(f"{self._due - before:,} changes are committed, and on their way.")
-        self.screen.prompt("$", "kill -9 ...")
+        self.screen.prompt("$", f"kill -9 {pid}")
         self.screen.say(f"{self._write(1000):,} more are committed while nothing is reading.")
         self._run_pipeline()
         with self.screen.busy("Resuming from the checkpoint"):
@@ -106,7 +108,7 @@ class Tour:
         self._compare("The index")
 
     def lose_and_recover(self) -> None:
-        self.screen.step("Lose the index, and recover it without touching the database")
+        self.screen.step("Lose the index, and recover it from a baseline and the changes since")
         self._command("baseline", "create")
         self.screen.say(f"After the baseline, {self._write(200):,} more changes are committed.")
         list(self._arrivals())
@@ -178,11 +180,15 @@ class Tour:
                 )
 
     def _compare(self, what: str) -> None:
-        table = {row["id"]: plain(row) for row in self.mysql.query("SELECT * FROM shop.ads")}
-        ads = self.index.ads
-        if wrong := sorted(key for key in table | ads if table.get(key) != ads.get(key)):
-            raise Differs(
-                f"{what} differs from the table in {len(wrong):,} rows. For id {wrong[0]} it has"
-                f" {ads.get(wrong[0])}, and the table {table.get(wrong[0])}."
-            )
-        self.screen.done(f"{what} equals the table: {len(table):,} row{'s' * (len(table) != 1)}")
+        rows = self.mysql.query("SELECT * FROM shop.ads")
+        compare(self.index, rows, what)
+        self.screen.done(f"{what} equals the table: {len(rows):,} row{'s' * (len(rows) != 1)}")
+
+
+def compare(index: Index, rows: list[dict[str, Any]], what: str) -> None:
+    table, ads = {row["id"]: plain(row) for row in rows}, index.ads
+    if wrong := sorted(key for key in table | ads if table.get(key) != ads.get(key)):
+        raise Differs(
+            f"{what} differs from the table in {len(wrong):,} rows. For id {wrong[0]} it has"
+            f" {ads.get(wrong[0])}, and the table {table.get(wrong[0])}."
+        )
