@@ -1,0 +1,7 @@
+"""Ready-made handlers."""
+
+from adpipe_handlers.document import Document
+from adpipe_handlers.passthrough import PassThrough
+from adpipe_handlers.relations import Many, One
+
+__all__ = ["Document", "Many", "One", "PassThrough"]

@@ -300,6 +300,11 @@ class SearchSink(CopySink[SettingsT]):
         for change, reason in self.deliver(index, [Change(one, None, seq) for one in ids]):
             raise AdpipeError(f"{self.engine} refused to delete {change.id} of {index}: {reason}")
 
+    def layout(self) -> Any:
+        # Not the engine's own settings: changing those is what a rebuild is for.
+        routes = {name: (index.topics, index.id) for name, index in self.indexes.items()}
+        return self.settings.url, self.settings.topics, routes
+
     def expected(self, message: Message) -> list[Record]:
         if message.op not in ("write", "update", "delete") or message.key is None:
             return []

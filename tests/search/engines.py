@@ -4,8 +4,18 @@ import re
 from urllib.parse import quote
 
 import httpx
+import msgspec
+import pytest
 
+from adpipe.plugin import decode_message, encode, open_envelope
 from adpipe.testing.waiting import wait_until
+
+only_opensearch = pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
+only_meilisearch = pytest.mark.parametrize("engine", ["meilisearch"], indirect=True)
+
+
+def altered(message, **fields):
+    return decode_message(encode(msgspec.structs.replace(open_envelope(message.body), **fields)))
 
 
 def without_ours(document):

@@ -6,7 +6,6 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
-import msgspec
 import pytest
 
 from adpipe.plugin import (
@@ -15,17 +14,12 @@ from adpipe.plugin import (
     Holding,
     Table,
     Unavailable,
-    decode_message,
-    encode,
-    open_envelope,
 )
 from adpipe.testing.proxy import Proxy
 from adpipe.testing.servers import Meilisearch
 from adpipe.testing.sink_contract import SinkContract, Target
 from adpipe.testing.sink_driver import Changes, deliver, make_sink, open_sink
-
-only_opensearch = pytest.mark.parametrize("engine", ["opensearch"], indirect=True)
-only_meilisearch = pytest.mark.parametrize("engine", ["meilisearch"], indirect=True)
+from tests.search.engines import altered, only_meilisearch, only_opensearch
 
 
 class TestContract(SinkContract):
@@ -50,15 +44,6 @@ class TestContract(SinkContract):
 
             config = engine.sink(url=proxy.url(engine.server.url), pause_refresh=False)
             yield Target(config, rows=rows, outage=Outage)
-
-
-@pytest.fixture
-def changes(name):
-    return Changes(name)
-
-
-def altered(message, **fields):
-    return decode_message(encode(msgspec.structs.replace(open_envelope(message.body), **fields)))
 
 
 class Front(BaseHTTPRequestHandler):

@@ -1,0 +1,181 @@
+"""How a document's own row, its parent, is related to the rows of other tables."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from adpipe import Event, Handler
+from adpipe.plugin import AdpipeError, ConfigError, Row, Table
+from adpipe_handlers.groups import Groups
+from adpipe_handlers.matching import Value, batched, matches, value_of
+
+Columns = str | Sequence[str]
+_LINKS_AT_ONCE = 1000
+
+
+def _names(columns: Columns | None) -> tuple[str, ...]:
+    return (columns,) if isinstance(columns, str) else tuple(columns or ())
+
+
+class Relation:
+    table: str
+    on: tuple[str, ...]
+    to: tuple[str, ...]
+    through: str | None = None
+
+    def __init__(
+        self, table: str, *, on: Columns, to: Columns | None = None, columns: Columns | None = None
+    ) -> None:
+        self.table, self.on, self.to = table, _names(on), _names(to)
+        self.columns = None if columns is None else _names(columns)
+
+
+class One(Relation):
+    """The row of `table` that the parent's column `on` refers to, or None.
+
+    `to` is the column referred to, by default the key. With `columns`, only those are given, and
+    a change to any other refreshes nothing.
+    """
+
+
+class Many(Relation):
+    """The rows of `table` whose column `on` refers to the parent's key, or to its column `to`.
+
+    With `through`, a link table, `on` and `to` are its columns: `on` refers to the parent's key and
+    `to` to that of `table`. `columns` is as for `One`.
+    """
+
+    def __init__(
+        self,
+        table: str,
+        *,
+        on: Columns,
+        to: Columns | None = None,
+        through: str | None = None,
+        columns: Columns | None = None,
+    ) -> None:
+        super().__init__(table, on=on, to=to, columns=columns)
+        self.through = through
+        if through and not to:
+            raise ValueError(f"Many needs `to`: the column of {through} that refers to {table}")
+
+
+class Join:
+    """A relation, with the columns that it leaves to the tables' keys filled in.
+
+    The near table is the one that joins the parent: the link table if there is one.
+    """
+
+    def __init__(self, handler: Handler, relation: Relation, tables: Mapping[str, Table]) -> None:
+        self._handler = handler
+        self._relation = relation
+        for name in filter(None, (relation.table, relation.through)):
+            if name not in tables:
+                raise ConfigError(
+                    f"{type(handler).__name__} is related to {name}, which the source lacks.",
+                    "Give its whole name, such as shop.ads, and check that it can be read.",
+                )
+        self.is_one = isinstance(relation, One)
+        target = tables[relation.table]
+        self._near = tables[relation.through or relation.table]
+        self._near_columns = (relation.to or target.key) if self.is_one else relation.on
+        self._far_columns = target.key if relation.through else ()
+        self._check(target, relation.columns or ())
+        if relation.through:
+            self._check_pair(self._near, relation.to, target, target.key)
+
+    def _check(self, table: Table, columns: Sequence[str]) -> None:
+        known = [column.name for column in table.columns]
+        for name in columns:
+            if known and name not in known:
+                raise ConfigError(
+                    f"`related` of {type(self._handler).__name__} names the column `{name}`, "
+                    f"which {table.name} does not have.",
+                    f"It has: {', '.join(known)}.",
+                )
+
+    def _check_pair(
+        self, one: Table, ours: Sequence[str], other: Table, theirs: Sequence[str]
+    ) -> None:
+        self._check(one, ours)
+        self._check(other, theirs)
+        if len(ours) != len(theirs) or not ours:
+            raise ConfigError(
+                f"{type(self._handler).__name__} cannot join {one.name} ({', '.join(ours)}) to "
+                f"{other.name} ({', '.join(theirs)}).",
+                "Name as many columns on each side, with `on` and `to`.",
+            )
+
+    def check(self, parent: Table) -> None:
+        self._check_pair(parent, self.parent_columns(parent), self._near, self._near_columns)
+
+    def parent_columns(self, parent: Table) -> Sequence[str]:
+        relation = self._relation
+        if self.is_one:
+            return relation.on
+        return parent.key if relation.through else relation.to or parent.key
+
+    def fetch(self, values: Iterable[Value]) -> Groups:
+        """The related rows of the parents that have these values."""
+        pairs = matches(self._handler, self._near.name, self._near_columns, values)
+        if self._relation.through:
+            pairs = self._linked(pairs)
+        if (kept := self._relation.columns) is not None:
+            pairs = ((value, {n: row[n] for n in kept if n in row}) for value, row in pairs)
+        return Groups(pairs)
+
+    def _linked(self, links: Iterable[tuple[Value, Row]]) -> Iterator[tuple[Value, Row]]:
+        relation = self._relation
+        for some in batched(links, _LINKS_AT_ONCE):
+            pairs = [(value, to) for value, link in some if (to := value_of(link, relation.to))]
+            wanted = (to for _, to in pairs)
+            targets = Groups(matches(self._handler, relation.table, self._far_columns, wanted))
+            yield from ((value, row) for value, to in pairs for row in targets.rows(to))
+
+    def touched(self, event: Event[Any]) -> Iterator[tuple[bool, Value]]:
+        """The values by which a changed row joins or joined; with True, on the link's far side."""
+        relation = self._relation
+        if event.table == relation.through:
+            yield from self._sides(event, False, self._near_columns, relation.to)
+        if event.table == relation.table:
+            columns = self._far_columns or self._near_columns
+            yield from self._sides(event, bool(relation.through), columns, relation.columns)
+
+    def _sides(
+        self, event: Event[Any], far: bool, columns: Sequence[str], shown: Sequence[str] | None
+    ) -> Iterator[tuple[bool, Value]]:
+        changed = event.changed
+        if changed is not None and shown is not None and changed.isdisjoint([*columns, *shown]):
+            return
+        key = event.key or {}
+        only_key = event.op == "delete" and not event.schema.columns and len(event.row) == len(key)
+        blind = only_key or (event.op == "update" and event.old is None)
+        if blind and not key.keys() >= set(columns):
+            raise AdpipeError(
+                f"The source does not tell what `{', '.join(columns)}` was before this change, so "
+                "the document that held the row cannot be found.",
+                f"Have the source keep earlier rows of {event.table} (in MongoDB, pre-images).",
+            )
+        for row in (event.old, event.row):
+            if row and (value := value_of(row, columns)):
+                yield far, value
+
+    def parents(
+        self, tables: Sequence[Table], far: bool, values: Iterable[Value]
+    ) -> Iterator[tuple[Value, Table, Row]]:
+        """The parents that now join these values from `touched`, lazily."""
+        handler = self._handler
+        if not far:
+            values = list(values)
+            for table in tables:
+                for value, row in matches(handler, table.name, self.parent_columns(table), values):
+                    yield value, table, row
+            return
+        links = matches(handler, self._near.name, self._relation.to, values)
+        for some in batched(links, _LINKS_AT_ONCE):
+            reached_from = defaultdict(list)
+            for value, link in some:
+                if near := value_of(link, self._near_columns):
+                    reached_from[near].append(value)
+            for near, table, row in self.parents(tables, False, reached_from):
+                yield from ((value, table, row) for value in reached_from[near])
