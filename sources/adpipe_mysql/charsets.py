@@ -70,7 +70,7 @@ class Charsets:
         singles = dict(self._converted(name, [range(256)]))
         first = "".join(singles.get(bytes([byte]), "?") for byte in range(256))
         if longest == 1:
-            return lambda raw: codecs.charmap_decode(raw, "strict", first)[0]  # type: ignore[arg-type]
+            return lambda raw: codecs.charmap_decode(raw, "strict", first)[0]
         table = _Table(singles)
         for form in _FORMS[name]:
             table.update(self._converted(name, form))
@@ -88,8 +88,8 @@ class Charsets:
         raw = f"CONCAT({', '.join(f'p{index}.b' for index in range(len(form)))})"
         text = f"CAST(CONVERT(CONVERT({raw} USING {name}) USING utf8mb4) AS BINARY)"
         for key, value in self._connection.query(f"SELECT {raw}, {text} FROM {','.join(places)}"):
-            if value and len(character := value.decode(errors="replace")) == 1:
-                yield key, character
+            if value and value != b"?":
+                yield key, value.decode(errors="replace")
 
 
 class _Table(dict[bytes, str]):

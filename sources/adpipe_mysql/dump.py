@@ -134,6 +134,13 @@ class Dump:
             return translate(Exception(code, text), self._connection.address)
         if any(words in text for words in ("purged", "not find first log", "not find GTID state")):
             return purged(self._connection, said)
+        if "when @@GLOBAL.GTID_MODE" in text:
+            return AdpipeError(
+                f"The gtid_mode of {self._connection} was changed while part of its binlog was "
+                f"still unread. {said}",
+                "Set gtid_mode to ON_PERMISSIVE or OFF_PERMISSIVE, whichever is next to its value, "
+                "until the pipeline has caught up.",
+            )
         if "max_allowed_packet" in text:
             return AdpipeError(
                 f"{self._connection} cannot send an event that is over its limit. {said}",

@@ -78,6 +78,7 @@ class MySQLSource(Source[MySQLSettings]):
         checks.require(connection)
         server_id = self._server_id()
         start = resumable(connection, start)
+        self._position = position
         self._tables = LiveTables(connection, settings, self.context.captures, store, self._writes)
         search = Survey(connection, settings).prepare_of
         self._vault = StoredVault(store, start.prepared, self._writes, search)
@@ -97,8 +98,11 @@ class MySQLSource(Source[MySQLSettings]):
             self._fault = self._dump.explain(ending)
         except AdpipeError as error:
             self._fault = error
-        # A fault waits for the next call, so that what came before it is delivered.
+        # A fault waits for the next call if what came before it has yet to be delivered.
         batch = self._decoder.take()
+        if self._fault and not batch.events and batch.position == self._position:
+            raise self._fault
+        self._position = batch.position
         self._vault.save()
         batch.watermark = self._watermark()
         if self._writes and batch.boundary:
@@ -142,7 +146,7 @@ class MySQLSource(Source[MySQLSettings]):
 
     def _server_id(self) -> int:
         chosen = self.settings.server_id
-        if chosen is None or getattr(self.context, "beside", False):
+        if chosen is None or self.context.beside:
             return unused_server_id()
         if chosen == self._connection.server_id:
             raise AdpipeError(

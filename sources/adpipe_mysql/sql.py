@@ -30,6 +30,7 @@ class Token(NamedTuple):
     word: str
     #: The token as an identifier, if it can be one.
     name: str | None
+    text: str = ""
 
 
 _END = Token("", None)
@@ -43,8 +44,10 @@ def tokens(text: str, sql_mode: int) -> Iterator[Token]:
         elif found.lastgroup == "name":
             mark = found[0][0]
             yield Token("", found[0][1:-1].replace(mark * 2, mark))
+        elif found.lastgroup == "string":
+            yield Token("", None, found[0][1:-1])
         elif found.lastgroup:
-            yield Token(found["sign"] or "", None)
+            yield Token(found[0], None)
 
 
 class NotUnderstood(Exception):
@@ -115,6 +118,12 @@ class Words:
                 self.next()
             else:
                 yield self.table()
+
+    def texts(self) -> Iterator[str]:
+        """The rest of the words, names and strings."""
+        while self:
+            token = self.next()
+            yield token.name or token.text
 
     def clauses(self) -> Iterator["Words"]:
         """The parts between commas, up to the end or to a bracket that was opened before."""

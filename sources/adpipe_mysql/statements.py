@@ -4,9 +4,10 @@ Nothing here is needed to decode a row. Where a statement is in doubt, its table
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
+from adpipe.plugin import Column, Table
 from adpipe_mysql.binlog.rows import Stale
 from adpipe_mysql.catalog import Cascade
 from adpipe_mysql.sql import NotUnderstood, TableName, Words, tokens
@@ -21,6 +22,7 @@ _OTHER_OBJECTS = (
     "JSON", "MASKING",
 )  # fmt: skip
 _CONSTRAINTS = ("CONSTRAINT", "PRIMARY KEY", "FOREIGN KEY", "UNIQUE", "CHECK")
+_CONSTRAINT_STARTS = frozenset(phrase.split()[0] for phrase in _CONSTRAINTS)
 _INDEXES = ("INDEX", "KEY", "FULLTEXT", "SPATIAL", "VECTOR INDEX", "VECTOR KEY", "PERIOD FOR")
 _HARMLESS_CLAUSES = (
     "ALGORITHM", "LOCK", "FORCE", "ALTER", "ORDER BY", "DISABLE KEYS", "ENABLE KEYS", "ENGINE",
@@ -35,11 +37,16 @@ _HARMLESS_PARTITIONING = tuple(
     for verb in ("ADD", "COALESCE", "REORGANIZE", "ANALYZE", "CHECK", "OPTIMIZE", "REBUILD")
 )
 _FILLING = ("NOT NULL", "DEFAULT", "AS", "AUTO_INCREMENT", "SERIAL", "KEY")
+_STRICT = 3 << 21
 _RULES = ("CASCADE", "SET NULL", "SET DEFAULT")
 
 
 @dataclass
 class Effects:
+    #: A table's shape just before the statement, where that is known.
+    before: Callable[[TableName], Table | None]
+    #: The server would have refused the statement rather than cut a value to fit.
+    strict: bool
     #: "truncate" or "schema", for each table in the statement's order.
     notices: list[tuple[str, TableName]] = field(default_factory=list)
     stale: list[Stale] = field(default_factory=list)
@@ -61,6 +68,12 @@ class Effects:
         if reason:
             self.stale.append(Stale(".".join(table), reason, vanished))
 
+    def recolumn(self, table: TableName, column: str, what: str) -> None:
+        """If the column is part of the key, the copy's rows are under keys that are gone."""
+        shape = self.before(table)
+        keyed = shape is None or column.lower() in map(str.lower, shape.key or [column])
+        self.alter(table, f"the column {column} was {what}", keyed)
+
     def move(self, old: TableName, new: TableName | None) -> None:
         self.moves.append((old, new))
         if _SCRATCH.fullmatch(old[1]):  # not worth a mark that outlives it
@@ -76,10 +89,11 @@ class Effects:
 
 
 def effects(
-    text: str, database: str, sql_mode: int, lower: bool, known: Collection[TableName]
-) -> Effects:
+    text: str, database: str, sql_mode: int, lower: bool, known: Collection[TableName],
+    before: Callable[[TableName], Table | None] = lambda table: None,
+) -> Effects:  # fmt: skip
     """`known` are the tables that exist; `lower` is whether the server folds their names."""
-    found = Effects()
+    found = Effects(before, bool(sql_mode & _STRICT))
     try:
         _statement(Words(tokens(text, sql_mode), database, lower), found, known)
     except NotUnderstood:
@@ -170,21 +184,22 @@ def _alter(words: Words, found: Effects, ignores: bool) -> None:
         if clause.skip(*_HARMLESS_PARTITIONING, "ORDER BY"):
             break  # any commas that follow are its own
         if not clause or clause.skip(*_HARMLESS_CLAUSES):
-            if clause.find("BLACKHOLE"):
+            if any(token.upper() == "BLACKHOLE" for token in clause.texts()):
                 found.alter(table, "its engine now keeps no rows", True)
-        elif clause.peek(1).word in ("PARTITION", "TABLESPACE") or clause.skip("CONVERT TABLE"):
+        elif clause.peek(1).word in ("PARTITION", "TABLESPACE", "TABLE"):
             reason = "a partition or tablespace was dropped, emptied or exchanged"
             found.alter(table, reason, True)
-            if clause.find("WITH TABLE", "TO TABLE"):
+            if clause.find("TABLE"):
                 found.alter(clause.table(), reason, True)
             break
         elif clause.skip("ADD"):
             _add(clause, table, found)
         elif clause.skip("DROP"):
             _drop(clause, table, found)
-        elif clause.skip("RENAME COLUMN", "CHANGE", "MODIFY", "CONVERT TO"):
-            # If it is part of the key, the copy's rows are now under keys that are gone.
-            found.alter(table, "a column was renamed or redefined", True)
+        elif verb := clause.skip("RENAME COLUMN", "CHANGE", "MODIFY"):
+            _redefine(verb, clause, table, found)
+        elif clause.skip("CONVERT TO"):
+            found.alter(table, "its text was converted to another character set", True)
         elif clause.skip("RENAME"):
             clause.skip("TO", "AS", "=")
             renamed = clause.table()
@@ -215,7 +230,32 @@ def _add(clause: Words, table: TableName, found: Effects) -> None:
         _references(part, "", (column,), table, found)
 
 
-_CONSTRAINT_STARTS = frozenset(phrase.split()[0] for phrase in _CONSTRAINTS)
+def _redefine(verb: str, clause: Words, table: TableName, found: Effects) -> None:
+    clause.skip_all("COLUMN", "IF EXISTS")
+    name = clause.name()
+    if verb == "RENAME COLUMN" or (verb == "CHANGE" and clause.name() != name):
+        found.recolumn(table, name, "renamed")
+        return
+    shape = found.before(table)
+    old = next((each for each in shape.columns if each.name == name), None) if shape else None
+    kind = clause.next().word
+    size = clause.peek(1).word if clause.peek().word == "(" else ""
+    extra = clause.find("KEY", "AS", "AUTO_INCREMENT", "SERIAL", "BINARY", "BYTE", "CHECK")
+    if extra == "KEY" or (extra and clause.find("KEY")):
+        found.alter(table, "its primary key changed", True)
+    elif not (old and found.strict and not extra and _holds_as_before(old, kind, size)):
+        found.recolumn(table, name, "redefined")
+
+
+def _holds_as_before(old: Column, kind: str, size: str) -> bool:
+    """The everyday widenings, which leave every value as it was."""
+    if old.kind == "integer":
+        return kind in ("TINYINT", "SMALLINT", "MEDIUMINT", "INT", "INTEGER", "BIGINT")
+    if old.native != "varchar":
+        return kind == old.native.upper() and not size and old.kind in ("text", "json", "date")
+    return kind in ("MEDIUMTEXT", "LONGTEXT") or (
+        kind == "VARCHAR" and size.isdecimal() and int(size) >= (old.size or 0)
+    )
 
 
 def _drop(clause: Words, table: TableName, found: Effects) -> None:
@@ -223,7 +263,7 @@ def _drop(clause: Words, table: TableName, found: Effects) -> None:
     clause.skip("IF EXISTS")
     name = "PRIMARY" if what == "PRIMARY KEY" else clause.name()
     if what in ("COLUMN", ""):
-        found.alter(table, f"the column {name} was dropped")
+        found.recolumn(table, name, "dropped")
     elif name.upper() == "PRIMARY":
         found.alter(table, "its primary key changed", True)
     elif what in ("FOREIGN KEY", "CONSTRAINT"):

@@ -1,17 +1,18 @@
 """Finding places in the log, by reading a file from its top with nothing captured."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from functools import partial
 
 from msgspec.structs import replace
 
 from adpipe.plugin import AdpipeError, ConfigError
+from adpipe_mysql.binlog.codes import FORMAT_DESCRIPTION
 from adpipe_mysql.binlog.control import Query
 from adpipe_mysql.binlog.decoder import Decoder
 from adpipe_mysql.binlog.held import Held
-from adpipe_mysql.binlog.packets import Ended
+from adpipe_mysql.binlog.packets import Ended, Packets
 from adpipe_mysql.binlog.rows import Plan, Stale
 from adpipe_mysql.binlog.surroundings import Outcome
 from adpipe_mysql.connection import Connection
@@ -117,7 +118,7 @@ class Survey:
             )
         if not 4 <= offset <= files[file]:
             raise ValueError(f"the offsets of {file} go from 4 to {files[file]}")
-        starts = []
+        starts: list[int] = []
 
         def reached(name: str, start: int, _: int) -> bool:
             if file_order(name, start) >= file_order(file, offset):
@@ -141,17 +142,38 @@ class Survey:
         low, high = 0, len(files)
         while high - low > 1:
             middle = (low + high) // 2
-            # A file's time is in whole seconds, and an empty one gives that of the next.
-            created = self._first(files[middle], lambda *_: True).created
-            low, high = (middle, high) if 0 < created < micros // 1_000_000 else (low, middle)
+            earlier = self._created(files[middle]) < micros // 1_000_000
+            low, high = (middle, high) if earlier else (low, middle)
         if low == 0 and file_order(files[0], 0)[0] > 1:
-            oldest = self._read(files[0], lambda *_: True, _Nothing())[0].created
+            oldest = self._created(files[0])
             if oldest > micros // 1_000_000:
                 raise AdpipeError(
                     f"{self._connection} has purged its binlog of that time.",
                     f"Choose {datetime.fromtimestamp(oldest, UTC).isoformat()} or later.",
                 )
         return self._first(files[low], lambda file, offset, committed: committed >= micros)
+
+    def _created(self, file: str) -> int:
+        """When the file was begun, in whole seconds."""
+        packets = Packets(spool)
+        with self._dump(file) as dump:
+            while (event := packets.take()) is None or event[4] != FORMAT_DESCRIPTION:
+                if event is None:
+                    packets.feed(dump.receive(1))
+            return int.from_bytes(event[:4], "little")
+        raise AdpipeError(f"{file} of {self._connection} is empty.")
+
+    @contextmanager
+    def _dump(self, file: str) -> Iterator[Dump]:
+        """From the top of `file`. The `with` block is left quietly at the end of the log."""
+        start = replace(self._blank, file=file, offset=4)
+        dump = Dump(self._connection, self._settings, start, unused_server_id(), follow=False)
+        with closing(dump):
+            try:
+                yield dump
+            except Ended as ending:
+                if ending.args[0]:
+                    raise dump.explain(ending) from None
 
     def _first(self, file: str, halt: Halt) -> BinlogPosition:
         return self._read(file, halt, _Nothing())[0]
@@ -160,15 +182,10 @@ class Survey:
         """The position at which `halt` agreed, or else the end; where the last commit ended."""
         start, now = replace(self._blank, file=file, offset=4), self._now()
         decoder = Decoder(start, start.server, nothing, nothing, halt)
-        dump = Dump(self._connection, self._settings, start, unused_server_id(), follow=False)
-        with closing(dump), closing(decoder):
-            try:
-                while not decoder.halted:
-                    if not decoder.advance(1):
-                        decoder.feed(dump.receive(1))
-            except Ended as ending:
-                if ending.args[0]:
-                    raise dump.explain(ending) from None
+        with closing(decoder), self._dump(file) as dump:
+            while not decoder.halted:
+                if not decoder.advance(1):
+                    decoder.feed(dump.receive(1))
         found = replace(BinlogPosition.load(decoder.take().position), prepared={})
         if not self._connection.has_gtids():
             found = replace(found, gtids=None)

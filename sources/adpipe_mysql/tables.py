@@ -48,6 +48,9 @@ class LiveTables:
     ) -> None:  # fmt: skip
         self.plans: dict[bytes, Plan | None] = {}
         self._layouts: dict[tuple[bytes, bool], _Layout] = {}
+        #: Of each table's latest plan, until a statement changes the table.
+        self._shapes: dict[TableName, Table] = {}
+        self._planned: dict[TableName, list[bytes]] = {}
         self._cached_bytes = 0
         self._connection = connection
         self._settings = settings
@@ -70,21 +73,25 @@ class LiveTables:
     def caught_up(self) -> None:
         """The stream has reached where the log ended when this was made."""
         if self._foreign_keys.caught_up(self._catalog.cascades() if self._defined else None):
-            self.plans.clear()
+            self._drop_plans()
 
     def plan(self, table_map: bytes) -> Plan | None:
         if table_map not in self.plans:
             self._cached_bytes += len(table_map) + 200
             if self._cached_bytes > _CACHE_BYTES:
-                self.plans.clear()
-                self._layouts.clear()
-                self._cached_bytes = 0
-            self.plans[table_map] = self._plan(*tablemap.table_name(table_map))
+                self._drop_plans()
+            database, table, shape = tablemap.table_name(table_map)
+            self.plans[table_map] = plan = self._plan(database, table, shape)
+            self._planned.setdefault((database, table), []).append(table_map)
+            if plan and plan.schema:
+                self._shapes[database, table] = plan.schema
         return self.plans[table_map]
 
     def statement(self, query: Query) -> Outcome:
         text = self._charsets(query.collation).decode(query.text)
-        found = effects(text, query.database, query.sql_mode, self._lower, self._known)
+        found = effects(
+            text, query.database, query.sql_mode, self._lower, self._known, self._shapes.get
+        )
         stale = [mark for mark in found.stale if self._captures(mark.table)]
         stale += self._written(found)
         notices = [
@@ -101,11 +108,12 @@ class LiveTables:
             found.foreign_keys += self._catalog.cascades()
         self._defined = self._defined or bool(found.notices)
         if self._foreign_keys.follow(found):
-            self.plans.clear()
-        elif self._connection.mariadb and found.notices:  # types can change unseen by a table map
-            touched = {".".join(name) for op, name in found.notices if op == "schema"}
-            for key in [key for key, plan in self.plans.items() if plan and plan.name in touched]:
-                del self.plans[key]
+            self._drop_plans()
+        for op, name in found.notices:
+            if op == "schema":  # on MariaDB a type can change and leave the table map as it was
+                self._shapes.pop(name, None)
+                for table_map in self._planned.pop(name, ()):
+                    del self.plans[table_map]
         # One mark a table: the last reason, which in a swap is the telling one.
         vanished = {mark.table for mark in stale if mark.vanished}
         marks = {mark.table: mark._replace(vanished=mark.table in vanished) for mark in stale}
@@ -114,6 +122,11 @@ class LiveTables:
     def everything(self, reason: str) -> list[Stale]:
         names = sorted(filter(self._wants, self._captured))
         return [Stale(".".join(name), reason, True) for name in names]
+
+    def _drop_plans(self) -> None:
+        for cache in (self.plans, self._layouts, self._shapes, self._planned):
+            cache.clear()
+        self._cached_bytes = 0
 
     def _wants(self, name: TableName) -> bool:
         return name[0] not in SYSTEM_DATABASES and self._captures(".".join(name))
@@ -143,14 +156,12 @@ class LiveTables:
 
     def _schema(self, name: TableName, op: str) -> Table:
         """A truncate is a message, and sinks ask its table for the key."""
-        table = ".".join(name)
         if op == "truncate":
-            for plan in reversed(self.plans.values()):
-                if plan and plan.name == table and plan.schema:
-                    return plan.schema
+            if name in self._shapes:
+                return self._shapes[name]
             for shape in self._catalog.shapes([name]):
                 return shape.table
-        return Table(table, database=name[0])
+        return Table(".".join(name), database=name[0])
 
     def _plan(self, database: str, short_name: str, shape: bytes) -> Plan | None:
         name, table = (database, short_name), f"{database}.{short_name}"
@@ -200,7 +211,7 @@ class LiveTables:
             )
         if now and wanted and now.type == "SYSTEM VERSIONED":
             raise Unreadable(
-                f"{'.'.join(name)} is system-versioned, so its log mixes its history with its rows.",
+                f"{'.'.join(name)} is system-versioned: its log mixes history with its rows.",
                 "Leave it out of `tables`.",
             )
         fields, described = [], []

@@ -62,7 +62,7 @@ class StoredVault:
     def fetch(self, xid: str, name: str | None, file: str, offset: int) -> Iterator[bytes] | None:
         if name is None or _digest(name) not in self._counts:
             held = self._search(xid, file, offset)
-            return held and held.events()
+            return None if held is None else held.events()
         held = Held(spool())
         for key in self._keys(_digest(name)):
             piece = self._unsaved.get(key) or self._store.get(key)

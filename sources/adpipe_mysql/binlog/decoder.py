@@ -63,6 +63,7 @@ _DAMAGE: Final = (ValueError, LookupError, ArithmeticError, zlib.error, zstandar
 _STINT: Final = 8 << 20
 _NO_FOREIGN_KEY_CHECKS: Final = 2
 _32_BITS: Final = 0xFFFFFFFF
+_UNKNOWN_SAVEPOINT: Final = "a transaction was rolled back to a savepoint that is not in the log"
 
 
 class Decoder:
@@ -178,7 +179,7 @@ class Decoder:
         kind = native.little(event, 4, 1)
         stated = native.little(event, 13, 4)
         step = (stated - self.offset) & _32_BITS
-        if kind == ROTATE or kind == FORMAT_DESCRIPTION:
+        if kind in (ROTATE, FORMAT_DESCRIPTION):
             self._enter_file(event, kind, stated)
             return False
         if kind == HEARTBEAT:
@@ -231,7 +232,7 @@ class Decoder:
         elif kind == XID:
             self._open().xid = native.uint(event, HEADER, 8)
             self._commit()
-        elif kind == GTID or kind == ANONYMOUS_GTID or kind == MARIADB_GTID:
+        elif kind in (GTID, ANONYMOUS_GTID, MARIADB_GTID):
             self._identify(event, kind)
         elif kind in OTHER_ROWS:
             self._change(event, kind)
@@ -389,6 +390,7 @@ class Decoder:
         elif text.startswith(b"ROLLBACK TO "):
             if self.held is None or not self.held.undo(text[12:]):
                 self._undo_decoded()
+                self._mark(self.tables.everything(_UNKNOWN_SAVEPOINT))
         elif text.startswith(b"XA START "):
             self.begun = True
             self.held = Held(self.vault.spool())

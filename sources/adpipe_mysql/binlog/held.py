@@ -20,7 +20,7 @@ class Held:
         self._savepoints[_plain(savepoint)] = self.file.tell()
 
     def undo(self, savepoint: bytes) -> bool:
-        """False for a savepoint that is not in the log, as one set before any change may not be."""
+        """For a savepoint that was never marked, drops everything and returns False."""
         size = self._savepoints.get(_plain(savepoint))
         self.file.truncate(size or 0)
         self.file.seek(size or 0)

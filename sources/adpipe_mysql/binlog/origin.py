@@ -1,4 +1,4 @@
-"""Where events came from. A transaction costs a few integers; positions are built when asked for."""
+"""Where events came from. A transaction costs a few integers; positions are built on demand."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -19,7 +19,7 @@ class Ended(Exception):
 
 
 class Packets:
-    """A large compressed transaction goes to a file from `spool`, so that none is held in memory."""
+    """A large compressed transaction goes to a file from `spool`, to stay out of memory."""
 
     def __init__(self, spool: Callable[[], IO[bytes]]) -> None:
         self.spool = spool

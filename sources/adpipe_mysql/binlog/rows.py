@@ -159,6 +159,8 @@ class Plan:
         op = "write" if self.kind == WRITE else "delete" if self.kind == DELETE else "update"
         stem = origin.name() + ":"
         schema: Any = self.schema
+        old: Row | None
+        earlier: Row | None
         at = self.first
         while at < len(data):
             at = self.step(data, at)
