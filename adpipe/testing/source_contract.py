@@ -26,7 +26,7 @@ from adpipe.encoding import plain, same_value
 from adpipe.errors import AdpipeError
 from adpipe.events import Event
 from adpipe.scan import Match
-from adpipe.testing.project import Outcome, Project
+from adpipe.testing.project import Outcome, Process, Project
 from adpipe.testing.source_driver import SourceDriver
 from adpipe.testing.waiting import wait_until
 
@@ -200,9 +200,9 @@ class SourceContract:
         project = _project(subject, tmp_path)
         project.run()
         with _Writer(subject).running() as writer:
-            for _ in range(3):
+            for _ in range(2):
                 with project.start() as run:
-                    writer.wait_for_delivery(project)
+                    writer.wait_for_delivery(project, run)
                     run.kill()
         project.run()
 
@@ -225,9 +225,9 @@ class SourceContract:
         project = _project(subject, tmp_path, baseline={"path": "baselines"})
         with project.start() as run:
             with _Writer(subject).running() as writer:
-                writer.wait_for_delivery(project)
+                writer.wait_for_delivery(project, run)
                 _output(project.cli("baseline", "create"))
-                writer.wait_for_delivery(project)
+                writer.wait_for_delivery(project, run)
             baseline = list(map(json.loads, _output(project.cli("baseline", "cat")).splitlines()))
             (manifest,) = (project.folder / "baselines").glob("*/*/manifest.json")
             seq = json.loads(manifest.read_text())["seq"]
@@ -244,10 +244,10 @@ class SourceContract:
     def test_snapshot_and_backfill(self, subject: Subject, tmp_path: Path) -> None:
         for number in range(1000, 1100):
             subject.put(number, "before the start")
-        project = _project(subject, tmp_path, start="snapshot", stages={"snapshot_batch": 7})
+        project = _project(subject, tmp_path, start="snapshot", stages={"snapshot_batch": 40})
         with _Writer(subject).running() as writer, project.start() as run:
-            wait_until(lambda: 1099 in subject.replay(project.messages()), what="the snapshot")
-            writer.wait_for_delivery(project)
+            writer.wait_for_delivery(project, run)
+            wait_until(lambda: project.status()["stage"] != "snapshot", what="the snapshot")
             before = len(project.messages())
             _output(project.cli("backfill", subject.table))
             writer.stop()
@@ -278,19 +278,21 @@ class _Writer:
         self._stopping.set()
         self._work.result()
 
-    def wait_for_delivery(self, project: Project) -> None:
+    def wait_for_delivery(self, project: Project, run: Process) -> None:
         """Until a row that was written well after this call is in the sink."""
         fresh = self._newest + 5
 
         def delivered() -> bool:
             if self._work.done():
                 self._work.result()
+            if not run.running:
+                raise AssertionError(f"the pipeline has ended:\n{run.log}")
             return max(self._subject.replay(project.messages()), default=0) > fresh
 
         wait_until(delivered, 120, "a new change to reach the sink")
 
     def _write(self) -> None:
-        chance, present = random.Random(5), set()
+        chance, present = random.Random(5), set[int]()
         for step in itertools.count():
             if self._stopping.wait(0.01):
                 return

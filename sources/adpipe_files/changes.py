@@ -41,6 +41,8 @@ class _Suspect:
     resting_since: float | None = None
     stamp: Stamp | None = None
     looked_at: float = 0.0
+    #: Its entry, if a sweep has brought that along; asking for each costs more than reading a file.
+    known: tuple[Entry | None] | None = None
 
 
 class Changes:
@@ -55,6 +57,9 @@ class Changes:
         self._order = itertools.count()
         self._directories: dict[bytes, None] = {b"": None}
         self._sweep: Iterator[tuple[bytes, Entry | None]] | None = None
+        self._swept_to = b""
+        #: Paths ahead of the sweep whose entries have moved since it began.
+        self._overtaken: set[bytes] = set()
         #: When the sweep under way began, if it is of the whole folder.
         self._whole_sweep_began: float | None = None
         self._next_whole_sweep = math.inf
@@ -62,10 +67,10 @@ class Changes:
         #: Every change before this time is a suspect, or was returned.
         self._noticed_until = 0.0
 
-    def suspect(self, path: bytes, after: float, wait: float = 0.0) -> None:
-        if path not in self._suspects:
-            self._suspects[path] = _Suspect(after)
-            self._schedule(path, wait)
+    def doubt(self, path: bytes, after: float) -> None:
+        """Look at a path whose entry was just put in doubt."""
+        self._entry_moves(path)
+        self._suspect(path, after).known = None
 
     def gather(self) -> None:
         """Turn hints, and the next stretch of any sweep, into suspects."""
@@ -76,7 +81,7 @@ class Changes:
             files, directories = self._hints.take()
             self._directories |= dict.fromkeys(directories)
             for path in filter(self._folder.wants, files):
-                self.suspect(path, self._noticed_until)
+                self._suspect(path, self._noticed_until)
         if time.monotonic() >= self._whole_sweep_due():
             self._next_whole_sweep = self._next_renewal = math.inf
             self._directories[b""] = None
@@ -99,6 +104,7 @@ class Changes:
                 continue
             del self._suspects[path]
             if outcome:
+                self._entry_moves(path)
                 yield outcome
 
     def watermark(self) -> float | None:
@@ -123,6 +129,16 @@ class Changes:
         renewing = self._hints and self._hints.suspect_watches
         return min(self._next_whole_sweep, self._next_renewal if renewing else math.inf)
 
+    def _suspect(self, path: bytes, after: float) -> _Suspect:
+        if path not in self._suspects:
+            self._suspects[path] = _Suspect(after)
+            self._schedule(path, 0.0)
+        return self._suspects[path]
+
+    def _entry_moves(self, path: bytes) -> None:
+        if self._sweep and path > self._swept_to:
+            self._overtaken.add(path)
+
     def _schedule(self, path: bytes, wait: float) -> None:
         heapq.heappush(self._due, (time.monotonic() + wait, next(self._order), path))
 
@@ -135,9 +151,16 @@ class Changes:
             elif (pair := next(self._sweep, None)) is None:
                 self._end_sweep()
             else:
-                with suppress(Unreadable):
-                    if not _is_current(pair[1], self._stamp(pair[0])):
-                        self.suspect(pair[0], self._noticed_until)
+                self._compare(*pair)
+
+    def _compare(self, path: bytes, entry: Entry | None) -> None:
+        self._swept_to = path
+        if path in self._overtaken:
+            self._suspect(path, self._noticed_until)
+            return
+        with suppress(Unreadable):
+            if not _is_current(entry, self._stamp(path)):
+                self._suspect(path, self._noticed_until).known = (entry,)
 
     def _begin_sweep(self) -> None:
         if b"" in self._directories:
@@ -145,6 +168,7 @@ class Changes:
             self._whole_sweep_began = time.time()
         under = next(iter(self._directories))
         del self._directories[under]
+        self._swept_to, self._overtaken = b"", set()
         self._sweep = paired(self._folder.paths(under), self._manifest.entries(under))
 
     def _end_sweep(self) -> None:
@@ -177,7 +201,7 @@ class Changes:
         if stamp and rest < settle_open and self._is_open(path, stamp):
             suspect.after = math.inf
             return min(settle, settle_open - rest)
-        entry = self._manifest.get(path)
+        (entry,) = suspect.known or (self._manifest.get(path),)
         if _is_current(entry, stamp):
             return None
         if stamp is None:

@@ -74,7 +74,7 @@ class FilesSource(Source[FilesSettings]):
             if pulse:
                 self._next_pulse = time.monotonic() + _PULSE
                 for path in self._manifest.take_notes():
-                    self._changes.suspect(path, self._watermark or 0.0)
+                    self._changes.doubt(path, self._watermark or 0.0)
             self._changes.gather()
             events = list(self._events(limit))
             self._confirm()

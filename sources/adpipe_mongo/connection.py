@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from urllib.parse import parse_qs
 
 import pymongo
@@ -40,7 +40,7 @@ REPLICA_SET_STEPS = (
     "replication.replSetName: rs0), then run: mongosh --eval 'rs.initiate()'"
 )
 HISTORY_STEPS = (
-    "Changes are missing, so every copy must be mended: run `adpipe position set now`, then "
+    "Changes are missing, so every copy must be mended: run `adpipe position set --now`, then "
     "`adpipe verify SINK --repair` or `adpipe rebuild SINK`, and `adpipe baseline create`. To keep "
     "more history: db.adminCommand({replSetResizeOplog: 1, minRetentionHours: 72})"
 )
@@ -114,8 +114,8 @@ def _refusal(error: errors.OperationFailure) -> AdpipeError:
         return AdpipeError(
             f"MongoDB cannot resume at the position: {reason.partition(' {_data')[0]}",
             "If `tables` now leaves out the database of the last change, run `adpipe position set "
-            "--time` with the time that `adpipe position show` gives. If this deployment is another "
-            f"one, or was restored from a backup: {HISTORY_STEPS}",
+            "--time` with the time that `adpipe position show` gives. If this is another "
+            f"deployment, or was restored from a backup: {HISTORY_STEPS}",
         )
     if error.code == _HISTORY_LOST:
         return AdpipeError(f"The position is not in MongoDB's oplog: {reason}", HISTORY_STEPS)
@@ -153,14 +153,11 @@ def identify(client: Client) -> Deployment:
 
 def present(client: Client, sharded: bool, session: ClientSession | None = None) -> Timestamp:
     """A cluster time no earlier than any write that has been acknowledged."""
-    time: Timestamp
     if sharded:
         # A router knows only of the writes that it carried. This command makes it ask every shard.
         reply = client.admin.command("listDatabases", authorizedDatabases=True, session=session)
-        time = reply["$clusterTime"]["clusterTime"]
-    else:
-        time = client.admin.command("ping", session=session)["operationTime"]
-    return time
+        return cast(Timestamp, reply["$clusterTime"]["clusterTime"])
+    return cast(Timestamp, client.admin.command("ping", session=session)["operationTime"])
 
 
 def oldest_change(client: Client) -> Timestamp | None:

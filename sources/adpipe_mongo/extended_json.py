@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
 import bson
@@ -52,6 +53,15 @@ def _date(value: datetime) -> Any:
     return {"$date": f"{text[: 23 if value.microsecond >= 1000 else 19]}Z"}
 
 
+def _decimal(value: bson.Decimal128) -> Any:
+    bits = int.from_bytes(value.bid, "little")
+    coefficient = bits & (2**113 - 1)
+    if (bits >> 125) & 3 == 3 or coefficient >= 10**34:  # infinite, NaN or not canonical
+        return _by_driver(value)
+    sign, exponent = "-" * (bits >> 127), ((bits >> 113) & 0x3FFF) - 6176
+    return {"$numberDecimal": str(Decimal(f"{sign}{coefficient}E{exponent}"))}
+
+
 def _by_driver(value: Any) -> Any:
     spelt = json_util.default(value, _OPTIONS)
     # A reference and the scope of code hold further values.
@@ -66,10 +76,11 @@ _CONVERTERS: dict[type, Callable[[Any], Any]] = {
     float: _double,
     datetime: _date,
     bson.Int64: int,
+    bson.Decimal128: _decimal,
     bson.ObjectId: lambda value: {"$oid": value.binary.hex()},
     **dict.fromkeys(
         (
-            bytes, bson.Binary, bson.Code, bson.DatetimeMS, bson.DBRef, bson.Decimal128,
+            bytes, bson.Binary, bson.Code, bson.DatetimeMS, bson.DBRef,
             bson.MaxKey, bson.MinKey, bson.Regex, bson.Timestamp,
         ),
         _by_driver,

@@ -220,8 +220,8 @@ def test_links_and_special_files_are_no_rows(root, follow, tmp_path):
 
 
 ODD_NAMES = [
-    b"caf\xe9", "café".encode(), rb"caf\xe9", rb"caf\x5cxe9", b"\\\xff", b"back\\slash", b"\xff/\xfe",
-    b"new\nline", b" ", b"*", b"a.b", b"a/b", b"a0", b"\xed\xa0\x80",
+    b"caf\xe9", "café".encode(), rb"caf\xe9", rb"caf\x5cxe9", b"\\\xff", b"back\\slash",
+    b"\xff/\xfe", b"new\nline", b" ", b"*", b"a.b", b"a/b", b"a0", b"\xed\xa0\x80",
 ]  # fmt: skip
 
 

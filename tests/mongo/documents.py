@@ -17,9 +17,10 @@ IDS = [
 ]  # fmt: skip
 
 VALUES = [
-    *IDS, 0.1, -0.0, 1.0, 1e300, float("inf"), bson.Int64(1), -(2**63), "nul\0 🙂", [], [[1.5, None]],
-    bson.Decimal128("1.234567890123456789012345678901234E+6000"), bson.Decimal128("NaN"),
-    bson.Binary(bytes(16), 3), bson.Binary(b"x", 128), bson.Regex("(?<a>x", "im"),
+    *IDS, 0.1, -0.0, 1.0, 1e300, float("inf"), bson.Int64(1), -(2**63), "nul\0 🙂", [],
+    [[1.5, None]], bson.Decimal128("1.234567890123456789012345678901234E+6000"),
+    bson.Decimal128("NaN"), bson.Binary(bytes(16), 3), bson.Binary(b"x", 128),
+    bson.Regex("(?<a>x", "im"),
     bson.Code("g()", {"x": bson.ObjectId("1" * 24)}), bson.DBRef("c", bson.ObjectId("2" * 24), "d"),
     bson.DatetimeMS(2**63 - 1), datetime(1, 1, 1, tzinfo=UTC), datetime(1970, 1, 1, tzinfo=UTC),
     datetime(1969, 12, 31, 23, 59, 59, 999000, UTC), datetime(9999, 12, 31, 1, 2, 3, 4000, UTC),

@@ -109,7 +109,7 @@ def test_a_token_that_left_the_oplog_stops_with_the_cure(follow, name, monkeypat
 
         wait_until(forgotten, 120, "the oplog to roll over")
         (finding,) = (f for f in driver.make().check(driver.checkpoint) if f.level == "error")
-        assert "adpipe position set now" in finding.fix
+        assert "adpipe position set --now" in finding.fix
         for may_read_oplog in (True, False):
             if not may_read_oplog:
                 monkeypatch.setattr("adpipe_mongo.stream.oldest_change", lambda client: None)

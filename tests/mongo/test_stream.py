@@ -107,9 +107,9 @@ def test_transactions_are_whole_and_can_be_resumed_inside(db, follow):
             with session.start_transaction():
                 db.ads.insert_many([{"_id": id} for id in ids], session=session)
                 db.other.insert_one({}, session=session)
-    events, began = [], time.time()
-    while not ((batch := driver.read()) and (batch.watermark or 0) > began):
-        if batch:
+    events = []
+    while len(events) < 2502:
+        if batch := driver.read():
             events += batch.events
             assert not batch.events or batch.boundary == batch.events[-1].last
             assert batch.boundary or not batch.events or batch.position == events[-1].position

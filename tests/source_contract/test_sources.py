@@ -58,7 +58,7 @@ class TestMySQL(SourceContract):
     def subject(self, mysql, name):
         mysql.execute(
             f"CREATE DATABASE {name}",
-            f"CREATE TABLE {name}.notes (id INT PRIMARY KEY, text TEXT)",
+            f"CREATE TABLE {name}.notes (id INT PRIMARY KEY, text TEXT) CHARSET utf8mb4",
             f"CREATE TABLE {name}.other (id INT PRIMARY KEY)",
         )
         upsert = "INSERT INTO notes VALUES (%s, %s) AS new ON DUPLICATE KEY UPDATE text = new.text"
