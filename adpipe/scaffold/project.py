@@ -13,11 +13,13 @@ from urllib.parse import unquote
 import yaml
 
 from adpipe.config import load_config
-from adpipe.errors import AdpipeError, ConfigError
+from adpipe.errors import AdpipeError, ConfigError, Unavailable
 from adpipe.patterns import Patterns
 from adpipe.scaffold.code import Subject, handler_module, tests_module
 from adpipe.scaffold.naming import name_tables
 from adpipe.scaffold.rowtypes import fields_of
+from adpipe.scan import Scanner
+from adpipe.schema import Table
 from adpipe.secrets import protect
 
 TESTS = "test_handlers.py"
@@ -91,27 +93,30 @@ def _database_of(url: str) -> str:
     return "" if database == "admin" else database  # MongoDB's way to say where the user is
 
 
+def _variable(plugin: Mapping[str, Any], secret: str) -> str:
+    return re.sub(r"\W", "_", f"{plugin['type']}_{secret}").upper()
+
+
 def _without_secrets(plugin: dict[str, Any], secrets: dict[str, str]) -> dict[str, Any]:
     """The settings with a variable for each secret; `secrets` gains their values."""
     parts = _URL.fullmatch(plugin.get("url", ""))
     if not parts:
         return plugin
-    prefix = re.sub(r"\W", "_", plugin["type"]).upper()
 
     def reference(name: str, value: str) -> str:
         if re.fullmatch(r"\$\{[^{}]*\}", value):
             return value
-        secrets[f"{prefix}_{name}"] = protect(value)
-        return f"${{{prefix}_{name}}}"
+        secrets[_variable(plugin, name)] = protect(value)
+        return f"${{{_variable(plugin, name)}}}"
 
     query = _SECRET_OPTION.sub(
-        lambda option: f"{option[1]}={reference(option[1].upper(), option[2])}",
+        lambda option: f"{option[1]}={reference(option[1], option[2])}",
         parts["query"] or "",
     )
     user = f"{parts['user']}@" if parts["user"] else ""
     url = f"{parts['head']}{user}{parts['hosts']}{parts['path'] or ''}{query}"
     password = plugin.get("password") or unquote(parts["password"] or "")
-    password = password or (user and os.environ.get(f"{prefix}_PASSWORD"))
+    password = password or (user and os.environ.get(_variable(plugin, "PASSWORD")))
     apart = {"password": reference("PASSWORD", password)} if password else {}
     return {"type": plugin["type"], "url": url} | apart | plugin | {"url": url} | apart
 
@@ -131,7 +136,7 @@ def _survey(
     patterns = pipeline["source"].get("tables", ["*"])
     source = loaded.make_source(Patterns(patterns).__contains__, "init")
     with closing(source), closing(source.scanner()) as scanner:
-        tables = scanner.tables()
+        tables = _tables(scanner, pipeline["source"])
         if not tables:
             raise AdpipeError(
                 f"The source has no table that matches {', '.join(patterns)} and can be read.",
@@ -142,6 +147,16 @@ def _survey(
             sample = [] if table.columns else scanner.scan(table.name, limit=_SAMPLE).rows
             subjects.append(Subject(table, names, fields_of(table, sample)))
     return subjects, type(source).to_json is not None
+
+
+def _tables(scanner: Scanner, source: Mapping[str, Any]) -> list[Table]:
+    try:
+        return scanner.tables()
+    except AdpipeError as error:
+        if isinstance(error, Unavailable) or "password" in source or "url" not in source:
+            raise
+        hint = f"If the account has a password, set {_variable(source, 'PASSWORD')} to it."
+        raise AdpipeError(error.problem, f"{error.cure or ''} {hint}".strip()) from error
 
 
 def _lines(mapping: Mapping[str, Any], indent: int) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """What the server says of its tables now, in the terms that the stream uses for them.
 
-A listing takes three queries, and on MariaDB one more for each table that may hold JSON. The
-server shows an account only the tables on which it has some privilege.
+Tables are described hundreds at a time; MariaDB needs a further query for each that may hold JSON.
+The server shows an account only the tables on which it has some privilege.
 """
 
 import re
@@ -22,7 +22,7 @@ _INTEGER_BITS = {"tinyint": 8, "smallint": 16, "mediumint": 24, "int": 32, "bigi
 _LONG_BYTES = {"tiny": 2**8 - 1, "": 2**16 - 1, "medium": 2**24 - 1, "long": 2**32 - 1}
 _PRINTED_LENGTHS = {"uuid": 36, "inet6": 45, "inet4": 15}
 _SHAPES = ("point", "linestring", "polygon")
-_FIXED_SIZES = _INTEGER_BITS | _PRINTED_LENGTHS
+_FIXED_SIZES: dict[str, int | None] = {**_INTEGER_BITS, **_PRINTED_LENGTHS, "vector": None}
 _FIXED_SIZES |= {word + end: n for word, n in _LONG_BYTES.items() for end in ("text", "blob")}
 _OWN_KINDS = "bit year decimal float double enum set date datetime timestamp time json"
 _KINDS: dict[str, Any] = {
@@ -37,7 +37,7 @@ _JSON_CHECK = re.compile(r" CHECK \(json_valid\(`((?:[^`]|``)+)`\)\),?$", re.MUL
 _MEMBER = re.compile(r"'((?:[^']|'')*)'")
 _RULES = "(?: ON DELETE ([A-Z ]+?))?(?: ON UPDATE ([A-Z ]+?))?,?$"
 _ACTING_RULES = ("CASCADE", "SET NULL", "SET DEFAULT")
-_FEW_TABLES = 200
+_TABLES_A_QUERY = 500
 
 TableName = tuple[str, str]
 
@@ -159,8 +159,13 @@ class Catalog:
 
     def shapes(self, names: Collection[TableName]) -> list[Shape]:
         """Those of the tables that exist, in order of name."""
-        if not names:
-            return []
+        ordered = sorted(names)
+        starts = range(0, len(ordered), _TABLES_A_QUERY)
+        return [
+            shape for at in starts for shape in self._shapes(ordered[at : at + _TABLES_A_QUERY])
+        ]
+
+    def _shapes(self, names: Collection[TableName]) -> list[Shape]:
         tables = self._about(names, "tables", "engine, table_type")
         columns = self._about(
             names,
@@ -248,17 +253,13 @@ class Catalog:
         condition: str = "TRUE",
     ) -> dict[TableName, list[Any]]:
         wanted = set(names)
-        where, args = "table_schema IN %s", [tuple({name[0] for name in wanted})]
-        if len(wanted) <= _FEW_TABLES:
-            where += " AND table_name IN %s"
-            args.append(tuple({name[1] for name in wanted}))
-        # MariaDB opens every table unless it is given the names with `=`.
-        if len(wanted) == 1:
-            where = where.replace(" IN ", " = ")
+        args = [tuple(set(part)) for part in zip(*wanted, strict=True)]
+        # MariaDB goes through every table's name unless it is given one with `=`.
+        schema, table = ("= %s" if len(choices) == 1 else "IN %s" for choices in args)
         found = defaultdict(list)
         for row in self._connection.query(
             f"SELECT table_schema, table_name, {columns} FROM information_schema.{view}"
-            f" WHERE {where} AND {condition}",
+            f" WHERE table_schema {schema} AND table_name {table} AND {condition}",
             args,
         ):
             if row[:2] in wanted:  # the server may have ignored case

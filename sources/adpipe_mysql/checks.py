@@ -95,6 +95,8 @@ def privileges(connection: Connection) -> tuple[set[str], set[str]]:
         anywhere |= privileges
         if grant[2] == "*.*":
             everywhere |= privileges
+    if any(re.match(r"REVOKE .*SELECT.* ON ", line) for line in lines):  # MySQL's partial revokes
+        everywhere.discard("SELECT")
     return everywhere, anywhere
 
 

@@ -30,7 +30,8 @@ def table_findings(
                     "Write it as database.table, in the server's own upper and lower case, and "
                     "see that the account has SELECT on it.",
                 )
-    if captures(_ANY_TABLE) and not checks.privileges(connection)[0] & {"SELECT", "ALL PRIVILEGES"}:
+    reads_all = checks.privileges(connection)[0] & {"SELECT", "ALL PRIVILEGES"}
+    if captures(_ANY_TABLE) and not reads_all:
         yield Finding(
             "warning",
             f"Every table is captured, but {who} cannot read every database. A table that it "
@@ -44,7 +45,8 @@ def table_findings(
     for shape in shapes:
         yield from _key(shape)
         yield from _storage(shape)
-    yield from _unreadable(connection, shapes, who)
+    if not reads_all:
+        yield from _unreadable(connection, shapes, who)
     yield from _filtered(connection, shapes)
     if not catalog.logs_cascades():
         yield from _cascades(catalog, shapes)

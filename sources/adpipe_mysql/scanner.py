@@ -76,7 +76,6 @@ class MySQLScanner(Scanner):
     def barrier(self, position: Mapping[str, Any]) -> None:
         wanted = BinlogPosition.load(dict(position))
         if wanted != self._passed:
-            self._passed = None
             with self._session() as session:
                 session.barrier.wait(wanted)
             self._passed = wanted

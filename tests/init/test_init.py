@@ -183,6 +183,7 @@ def test_a_failure_says_why_and_writes_nothing(mysql, shop, tmp_path):
     for arguments, complaint in (
         ([shop, "-t", "nothing.*"], "no table that matches nothing.*"),
         ([shop.replace(mysql.password, "mistaken")], "Access denied"),
+        ([shop.replace(f":{mysql.password}", "")], "set MYSQL_PASSWORD"),
         ([shop, "--amqp", "localhost"], "not a URL"),
         ([shop, "-o", "pasword=x"], "Did you mean `password`?"),
         ([shop, "-o", "url.port=1"], "KEY=VALUE"),

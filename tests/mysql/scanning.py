@@ -2,9 +2,13 @@
 
 from contextlib import closing
 
+import pytest
+
 from adpipe.plugin import SourceContext
 from adpipe_mysql.scanner import MySQLScanner
 from adpipe_mysql.settings import MySQLSettings
+
+OTHER_VERSIONS = [pytest.param(v, marks=pytest.mark.versions) for v in ("mysql_8_0", "mysql_9_6")]
 
 
 def scanner_of(server, database, **settings):

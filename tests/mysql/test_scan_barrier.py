@@ -15,7 +15,7 @@ from adpipe.testing.proxy import Proxy
 from adpipe.testing.servers import MariaDB, MySQL
 from adpipe_mysql import doctor
 from adpipe_mysql.settings import MySQLSettings
-from tests.mysql.scanning import scanned, scanner_of
+from tests.mysql.scanning import OTHER_VERSIONS, scanned, scanner_of
 from tests.mysql.streaming import drain, source_of
 
 IMPATIENT = {"timeout": 0.4, "heartbeat": 0.1}
@@ -44,16 +44,7 @@ def ids(scanner, database):
     return [row["id"] for row in scanned(scanner, f"{database}.t")]
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "mysql",
-        "mysql_no_gtid",
-        "mariadb",
-        pytest.param("mysql_8_0", marks=pytest.mark.versions),
-        pytest.param("mysql_9_6", marks=pytest.mark.versions),
-    ],
-)
+@pytest.mark.parametrize("kind", ["mysql", "mysql_no_gtid", "mariadb", *OTHER_VERSIONS])
 def test_only_the_barrier_makes_a_scan_show_what_was_streamed(kind, name, request):
     server = request.getfixturevalue(kind)
     driver = source_of(server, name)
@@ -98,6 +89,20 @@ def test_the_barrier_passes_at_once_after_ddl_and_rotation(each_server, name):
             each_server.execute(statement, database=name)
             scanner.barrier(driver.make().locate("now"))
         assert ids(scanner, name) == [1]
+
+
+@pytest.mark.parametrize("kind", ["mysql", "mysql_no_gtid", "mariadb"])
+def test_a_prepared_transaction_does_not_hold_the_barrier(kind, name, request):
+    server = request.getfixturevalue(kind)
+    driver = source_of(server, name)
+    with server.connect(name) as writer, scanner_of(server, name, timeout=5) as scanner:
+        for statement in (TABLE, "XA START 'x'", "INSERT INTO t VALUES (1)", "XA END 'x'"):
+            writer.query(statement)
+        for statement, shown in (("XA PREPARE 'x'", []), ("XA COMMIT 'x'", [1])):
+            writer.query(statement)
+            drain(driver)
+            scanner.barrier(driver.checkpoint)
+            assert ids(scanner, name) == shown
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from adpipe.plugin import Match, plain
-from tests.mysql.scanning import create, numbers, rows_read, scanned, scanner_of
+from tests.mysql.scanning import OTHER_VERSIONS, create, numbers, rows_read, scanned, scanner_of
 
 WORDS = (
     r"'', 'a', 'B', 'a\t', 'a b', 'ab', 'é1', 'E2', 'ß', 'st', 'it''s', '\\', '%', 'z', 'ch', 'h'"
@@ -59,7 +59,7 @@ MARIADB_KEYS = {
 }
 
 
-@pytest.fixture(scope="module", params=["mysql", "mariadb"])
+@pytest.fixture(scope="module", params=["mysql", "mariadb", *OTHER_VERSIONS])
 def server(request):
     return request.getfixturevalue(request.param)
 

@@ -8,10 +8,10 @@ import pytest
 from adpipe.plugin import AdpipeError, Match, Unavailable
 from adpipe.testing.proxy import Proxy
 from adpipe_mysql.scanner import CHUNK_BYTES
-from tests.mysql.scanning import create, numbers, rows_read, scanned, scanner_of
+from tests.mysql.scanning import OTHER_VERSIONS, create, numbers, rows_read, scanned, scanner_of
 
 
-@pytest.fixture(scope="module", params=["mysql", "mariadb"])
+@pytest.fixture(scope="module", params=["mysql", "mariadb", *OTHER_VERSIONS])
 def server(request):
     return request.getfixturevalue(request.param)
 
@@ -227,3 +227,21 @@ def test_names_that_differ_only_in_case_or_dots_stay_apart(server, name, scanner
     assert [table.short_name for table in scanner.tables()] == sorted(tables)
     for index, table in enumerate(tables):
         assert scanned(scanner, f"{name}.{table}") == [{f"c{index}": 1}]
+
+
+def test_a_generated_key_is_scanned_even_where_the_server_hides_it(mysql, name):
+    create(
+        mysql,
+        name,
+        "SET sql_generate_invisible_primary_key = ON",
+        "CREATE TABLE t (n INT)",
+        "INSERT INTO t VALUES (7)",
+    )
+    shown = "SET GLOBAL show_gipk_in_create_table_and_information_schema ="
+    mysql.execute(f"{shown} OFF")
+    try:
+        with scanner_of(mysql, name) as scanner:
+            chunk = scanner.scan(f"{name}.t", limit=9)
+    finally:
+        mysql.execute(f"{shown} ON")
+    assert (chunk.table.key, chunk.rows) == (("my_row_id",), [{"my_row_id": 1, "n": 7}])

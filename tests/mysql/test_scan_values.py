@@ -34,6 +34,10 @@ MARIADB_NEIGHBOURS = [
     " 1999, REPEAT('z', 999), '[1e999]', POINT(1, 2), 'k'),"
     " ('f0000000-0000-4000-8000-000000000000', '2001:db8::', '0.0.0.0', 2024, '', '1.', NULL, 'l')",
 ]
+VECTORS = [
+    "CREATE TABLE vectors (id INT PRIMARY KEY, v VECTOR(3))",
+    "INSERT INTO vectors VALUES (1, STRING_TO_VECTOR('[1, 2.5]'))",
+]
 
 
 def random_reals(count):
@@ -88,6 +92,7 @@ def test_neighbours_of_the_cases(each_server, name):
     each_server.execute(
         *NEIGHBOURS,
         *(MARIADB_NEIGHBOURS if isinstance(each_server, MariaDB) else []),
+        *(VECTORS if each_server.version == "9.6" else []),
         f"INSERT INTO reals VALUES {', '.join(random_reals(500))}",
         database=name,
     )
