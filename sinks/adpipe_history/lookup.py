@@ -10,9 +10,8 @@ from typing import Any
 import msgspec
 
 from adpipe.database import Database
-from adpipe.plugin import ConfigError
+from adpipe.plugin import ConfigError, parse_duration
 from adpipe.runtime import Config
-from adpipe.settings import parse_duration
 from adpipe_history.layout import HistorySettings, key_text
 from adpipe_history.reader import Query, Reader
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cache
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -72,7 +74,7 @@ class Reader:
         return Extent(
             None if since is None else from_micros(since),
             None if newest is None else from_micros(newest),
-            seq or pruned_seq or 0,
+            max(seq or 0, pruned_seq or 0),
             pruned_seq or 0,
         )
 
@@ -103,42 +105,54 @@ class Reader:
         if not self._exists:
             mine = sa.select(histories.c.format).where(histories.c.name == self._table.name)
             with self._database.reading() as connection:
-                if sa.inspect(connection).has_table(self._table.name):
-                    check_format(connection.scalar(mine) or 0, self._database)
+                has_table = sa.inspect(connection).has_table
+                made = has_table(histories.name) and has_table(self._table.name)
+                if made and (found := connection.scalar(mine)):
+                    check_format(found, self._database)
                     self._exists = True
         return self._exists
 
 
-def select_rows(
-    connection: sa.Connection, table: sa.Table, query: Query, limit: int
-) -> list[sa.Row[tuple[object, ...]]]:
-    c = table.c
-    statement = sa.select(table).order_by(c.seq.desc() if query.newest_first else c.seq)
-    if query.cursor is not None:
-        beyond = c.seq < query.cursor if query.newest_first else c.seq > query.cursor
-        statement = statement.where(beyond)
-    if query.op is not None:
-        statement = statement.where(c.op == query.op)
-    if query.since is not None:
-        statement = statement.where(c.time >= to_micros(query.since))
-    if query.until is not None:
-        statement = statement.where(c.time <= to_micros(query.until))
-    if query.transaction is not None:
-        statement = statement.where(c.txn == query.transaction)
-    if query.topic is not None:
-        statement = statement.where(c.topic == query.topic)
-
+def select_rows(connection: sa.Connection, table: sa.Table, query: Query, limit: int) -> list[Any]:
+    given: dict[str, Any] = {
+        "cursor": query.cursor,
+        "op": query.op,
+        "since": query.since and to_micros(query.since),
+        "until": query.until and to_micros(query.until),
+        "txn": query.transaction,
+        "topic": query.topic,
+    }
     # Only the narrowest digest is named, which leaves the planner one index to choose.
     if query.topic is not None and query.key is not None:
-        own = statement.where(
-            c.row_digest == row_digest(query.topic, query.key), c.row_key == query.key
-        )
-        truncates = statement.where(c.row_digest == truncate_digest(query.topic))
-        both = sa.union_all(*(sa.select(s.limit(limit).subquery()) for s in (own, truncates)))
-        rows = connection.execute(both).all()
-        return sorted(rows, key=lambda row: row.seq, reverse=query.newest_first)[:limit]
-    if query.transaction is not None:
-        statement = statement.where(c.txn_digest == digest(query.transaction))
+        given["row_key"] = query.key
+        given["row_digest"] = row_digest(query.topic, query.key)
+        given["truncate_digest"] = truncate_digest(query.topic)
+    elif query.transaction is not None:
+        given["txn_digest"] = digest(query.transaction)
     elif query.topic is not None:
-        statement = statement.where(c.topic_digest == digest(query.topic))
-    return list(connection.execute(statement.limit(limit)))
+        given["topic_digest"] = digest(query.topic)
+    given = {name: value for name, value in given.items() if value is not None}
+    statement = _statement(table, tuple(given), query.newest_first)
+    rows = connection.execute(statement, given | {"most": limit})
+    return sorted(rows, key=lambda row: row.seq, reverse=query.newest_first)[:limit]
+
+
+@cache
+def _statement(table: sa.Table, given: tuple[str, ...], newest_first: bool) -> sa.Executable:
+    c, value = table.c, sa.bindparam
+    conditions = {
+        "cursor": c.seq < value("cursor") if newest_first else c.seq > value("cursor"),
+        "since": c.time >= value("since"),
+        "until": c.time <= value("until"),
+        "truncate_digest": c.row_digest == value("truncate_digest"),
+    } | {name: c[name] == value(name) for name in given if name in c}
+    most = value("most", type_=sa.Integer)
+
+    def without(*names: str) -> sa.Select[Any]:
+        wanted = sa.select(table).where(*(conditions[n] for n in given if n not in names))
+        return wanted.order_by(c.seq.desc() if newest_first else c.seq).limit(most)
+
+    if "row_key" not in given:
+        return without()
+    own, truncates = without("truncate_digest"), without("row_key", "row_digest")
+    return sa.union_all(sa.select(own.subquery()), sa.select(truncates.subquery()))

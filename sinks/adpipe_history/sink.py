@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -17,6 +17,7 @@ from adpipe.plugin import AdpipeError, ConfigError, SinkContext, encode, open_en
 from adpipe_history.layout import (
     Change,
     HistorySettings,
+    canonical,
     changes_table,
     checksum,
     histories,
@@ -37,6 +38,18 @@ _PRUNE_EVERY = 60.0
 
 #: The rows that the current batch has left whole, by topic and key; None for one that it has not.
 _Rows = dict[tuple[str, str | None], Any]
+
+
+class _Identity(NamedTuple):
+    id: str
+    id_digest: int
+
+
+def _identity(message: Message) -> _Identity:
+    """The content counts too: a handler that looks rows up may say something new when it reruns."""
+    sent = open_envelope(message.body)
+    content = canonical([sent.topic, sent.op, sent.key, sent.data]).decode()
+    return _Identity(sent.id, digest(sent.id, content))
 
 
 class HistorySink(DatabaseSink[HistorySettings]):
@@ -86,22 +99,23 @@ class HistorySink(DatabaseSink[HistorySettings]):
         first_new = self._first_new
         with self._transaction(messages[-1].seq) as connection:
             pruned = connection.scalar(sa.select(histories.c.pruned_time).where(self._mine))
-            stored = dict(self._stored(connection, messages))
+            identities = list(map(_identity, messages))
+            stored = dict(self._stored(connection, identities))
             entries: list[dict[str, Any]] = []
             moves = []
             rows: _Rows = {}
-            for message in messages:
+            for message, identity in zip(messages, identities, strict=True):
                 if pruned is not None and to_micros(message.event.time) <= pruned:
                     continue
-                if message.id not in stored:
-                    stored[message.id] = message.seq
-                    entries.append(self._entry(connection, message, rows))
+                if identity not in stored:
+                    stored[identity] = message.seq
+                    entries.append(self._entry(connection, message, rows) | identity._asdict())
                     if first_new is None and not message.event.snapshot:
                         first_new = message.seq
-                elif first_new is not None and stored[message.id] < first_new:
+                elif first_new is not None and stored[identity] < first_new:
                     # A rewind has brought changes from before the history began, so this one
                     # moves behind them again.
-                    moves.append({"before": stored[message.id], "seq": message.seq})
+                    moves.append({"before": stored[identity], "seq": message.seq})
             if entries:
                 connection.execute(self._table.insert(), entries)
             if moves:
@@ -110,12 +124,13 @@ class HistorySink(DatabaseSink[HistorySettings]):
         self._first_new = first_new
 
     def _stored(
-        self, connection: sa.Connection, messages: Sequence[Message]
-    ) -> Iterator[tuple[str, int]]:
+        self, connection: sa.Connection, identities: Sequence[_Identity]
+    ) -> Iterator[tuple[_Identity, int]]:
         c = self._table.c
-        for start in range(0, len(messages), _STEP):
-            digests = [digest(message.id) for message in messages[start : start + _STEP]]
-            yield from connection.execute(sa.select(c.id, c.seq).where(c.id_digest.in_(digests)))
+        for start in range(0, len(identities), _STEP):
+            known = c.id_digest.in_([each.id_digest for each in identities[start : start + _STEP]])
+            for row in connection.execute(sa.select(c.id, c.id_digest, c.seq).where(known)):
+                yield _Identity(row.id, row.id_digest), row.seq
 
     def _entry(self, connection: sa.Connection, message: Message, rows: _Rows) -> dict[str, Any]:
         sent = open_envelope(message.body)
@@ -135,7 +150,6 @@ class HistorySink(DatabaseSink[HistorySettings]):
         return {
             "seq": message.seq,
             "time": to_micros(sent.time),
-            "id_digest": digest(sent.id),
             "topic_digest": digest(topic),
             "row_digest": truncate_digest(topic)
             if sent.op == "truncate"
@@ -144,7 +158,6 @@ class HistorySink(DatabaseSink[HistorySettings]):
             "checksum": whole,
             "snapshot": sent.snapshot,
             "op": sent.op,
-            "id": sent.id,
             "topic": topic,
             "txn": transaction,
             "row_key": key,
@@ -165,7 +178,7 @@ class HistorySink(DatabaseSink[HistorySettings]):
         retention = self.settings.retention or 0
         pause = 0.0
         while not self._closed.wait(pause):
-            pause = min(_PRUNE_EVERY, retention / 2)
+            pause = min(_PRUNE_EVERY, max(retention, 1))
             try:
                 if self._prune(round((time.time() - retention) * 1e6)) == _STEP:
                     pause = 0.02  # more to do; SQLite's lock is not fair, so give `write` a turn

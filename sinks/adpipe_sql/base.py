@@ -6,6 +6,7 @@ that wakes after its successor has written is refused.
 """
 
 import hashlib
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from adpipe import Message
 from adpipe.database import Database
 from adpipe.plugin import (
     AdpipeError,
+    DatabaseUrl,
     Finding,
     Receipt,
     Rejection,
@@ -29,7 +31,6 @@ from adpipe.plugin import (
     Tls,
     Unavailable,
 )
-from adpipe.settings import DatabaseUrl
 
 FORMAT = 1
 #: Text of any length, compared as it is.
@@ -82,6 +83,8 @@ def check_format(found: int, database: Database) -> None:
 class DatabaseSink(Sink[SettingsT]):
     #: Tells a shadow's place from the live sink's.
     _build = ""
+    #: The longest message in bytes. MySQL would drop the connection, which looks like an outage.
+    _longest = math.inf
 
     @abstractmethod
     def _commit(self, messages: Sequence[Message]) -> None:
@@ -105,6 +108,8 @@ class DatabaseSink(Sink[SettingsT]):
         self._create(places)
         mine = sa.select(places.c.format).where(places.c.writer == self._writer)
         with self._setting_up() as connection:
+            if self._database.dialect == "mysql":  # escaping can double a value
+                self._longest = connection.scalar(sa.text("SELECT @@max_allowed_packet")) // 2
             if (found := connection.scalar(mine)) is not None:
                 check_format(found, self._database)
                 return
@@ -138,6 +143,8 @@ class DatabaseSink(Sink[SettingsT]):
     def _sift(self, messages: Sequence[Message]) -> list[Rejection]:
         """Commit the messages, halving the batch until those at fault stand alone."""
         try:
+            if any(len(message.body) > self._longest for message in messages):
+                raise Unfit("it is longer than half of the server's max_allowed_packet; raise that")
             self._commit(messages)
             return []
         except Unfit as error:

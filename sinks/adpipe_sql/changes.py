@@ -53,11 +53,13 @@ def row_change(message: Message) -> RowChange:
 
 def _restore(row: Row, original: Any, message: Message) -> Row:
     """Bring back the two distinctions that JSON loses and a table would show."""
-    source = message.event.row
-    if isinstance(original, dict) and isinstance(source, dict):
-        for column, value in original.items():
-            if value is JSON_NULL and row.get(column, 0) is None:
-                row[column] = JSON_NULL
-            elif type(source.get(column)) is bytes and value and row.get(column) == value:
-                row[column] = NotBase64(value)
+    if not isinstance(original, dict):
+        return row
+    for column, value in original.items():
+        if value is JSON_NULL and row.get(column, 0) is None:
+            row[column] = JSON_NULL
+    for declared in message.event.schema.columns if message.data is not message.event.row else ():
+        text = row.get(declared.name)
+        if declared.kind == "binary" and type(text) is str and text == original.get(declared.name):
+            row[declared.name] = NotBase64(text)
     return row

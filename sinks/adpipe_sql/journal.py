@@ -56,12 +56,11 @@ class Journal:
         if not self.awaited:
             self.forget(connection)
 
-    def repeated(self, digests: Sequence[bytes]) -> int:
+    def repeated(self, messages: Sequence[Message], digests: Sequence[bytes]) -> int:
         """How many of the leading messages are already applied."""
-        pairs = zip(digests, reversed(self.awaited or []), strict=False)
         count = 0
-        for given, awaited in pairs:
-            if given != awaited:
+        for given, awaited in zip(digests, reversed(self.awaited or []), strict=False):
+            if given != awaited or _may_be_newer(messages[count]):
                 break
             count += 1
         return count
@@ -84,3 +83,13 @@ class Journal:
 
     def forget(self, connection: sa.Connection) -> None:
         connection.execute(batches.delete().where(self._mine))
+
+
+def _may_be_newer(message: Message) -> bool:
+    """A row that a handler made may come from a lookup, and so stand for later changes as well.
+
+    Those are then not resent, and a row that went from A to B and back would stay at B.
+    """
+    if message.key is None or message.op == "event":
+        return False
+    return message.data is not message.event.row and message.data is not message.event.old

@@ -39,11 +39,18 @@ class SqlSink(DatabaseSink[SqlSettings], CopySink[SqlSettings]):
         self._create(catalog, batches, keyless.applied)
 
     def _commit(self, messages: Sequence[Message]) -> None:
+        try:
+            self._commit_once(messages)
+        except sa.exc.DBAPIError:
+            self._tables.clear()  # one may have been dropped or changed by hand
+            self._commit_once(messages)
+
+    def _commit_once(self, messages: Sequence[Message]) -> None:
         digests = self._journal.digests(messages)
         if self._journal.awaited is None:
             with self._transaction(messages[0].seq) as connection:
                 self._journal.load(connection, digests[0])
-        repeated = self._journal.repeated(digests)
+        repeated = self._journal.repeated(messages, digests)
         topics = by_topic(messages[repeated:])
         for topic, changes in topics.items():
             self._fit(topic, changes, messages[0].seq)
@@ -54,16 +61,20 @@ class SqlSink(DatabaseSink[SqlSettings], CopySink[SqlSettings]):
         self._journal.committed(len(digests), repeated)
 
     def _fit(self, topic: str, changes: TopicChanges, seq: int) -> None:
-        shaper = self._shaper(topic, self._table(topic), changes.schema, seq)
-        del self._tables[topic]  # a fault may leave it changed
+        table = self._table(topic)
         rows = [change.after for change in changes.rows if change.after is not None]
         keys = [change.key for change in changes.rows if change.key and change.after is not None]
         if 0 < len(keys) < len(rows):
             raise Unfit("some rows have a key and some have none")
         if rows:
-            shaper.fit_key(keys, rows)
-            shaper.fit_columns(rows)
-        self._tables[topic] = shaper.table
+            shaper = self._shaper(topic, table, changes.schema, seq)
+            try:
+                shaper.fit_key(keys, rows)
+                shaper.fit_columns(rows)
+            finally:
+                self._tables[topic] = shaper.table
+            if table.names and not table.exists and not self._build:
+                log.warning("The table %s was gone. `adpipe backfill` refills it.", table.name)
 
     def _apply(self, connection: sa.Connection, table: CopyTable, changes: TopicChanges) -> None:
         if not table.exists:

@@ -9,7 +9,7 @@ from adpipe.testing.sink_driver import deliver
 from adpipe_history.lookup import find_key
 from adpipe_history.past import row_at
 from adpipe_history.reader import Query
-from tests.sql.databases import message, resent
+from tests.sql.databases import finished, message, resent
 
 NOW = datetime.now(UTC)
 ONE = '{"id":1}'
@@ -86,6 +86,13 @@ def test_a_row_older_than_the_history_is_never_called_whole(send, reader):
     assert state(reader, 15, '{"id":3}') == ("unknown", None)
     send([message("write", {"id": 1, "a": 2, "b": 2, "c": 1}, ["id"], at=day(16), snapshot=True)])
     assert [state(reader, number)[0] for number in (15, 17)] == ["partial", "whole"]
+
+
+def test_a_resend_that_says_something_new_is_kept(send, reader):
+    event = change("update", 1).event
+    for looked_up in ("a", "a", "b"):
+        send([finished(event.message(data={"v": looked_up}))])
+    assert [stored.data for stored in reader.changes(Query())] == [{"v": "a"}, {"v": "b"}]
 
 
 def test_a_missing_change_is_noticed(send, reader):

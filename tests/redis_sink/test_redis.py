@@ -26,7 +26,11 @@ def send(redis, client, tmp_path):
     def send(*messages, **settings):
         with open_sink({"type": "redis", "url": redis.url, **settings}, tmp_path) as sink:
             reasons = [rejection.reason for rejection in deliver(sink, messages)]
-        held = {key: client.get(key) for key in client.keys() if key != "adpipe:seq:main:out"}
+        held = {
+            key: client.get(key)
+            for key in client.scan_iter(count=5000)
+            if key != "adpipe:seq:main:out"
+        }
         return held | ({"rejected": reasons} if reasons else {})
 
     return send
@@ -40,7 +44,11 @@ class TestRedis(SinkContract):
     @pytest.fixture
     def target(self, redis, client):
         def rows(topic):
-            keys = [key for key in client.keys() if unquote(key.partition(":")[0]) == topic]
+            keys = [
+                key
+                for key in client.scan_iter(count=5000)
+                if unquote(key.partition(":")[0]) == topic
+            ]
             return [json.loads(value) for value in client.mget(keys) if value]
 
         return Target({"type": "redis", "url": redis.url}, rows=rows, server=redis)

@@ -7,7 +7,7 @@ import pytest
 
 from adpipe.plugin import AdpipeError, ConfigError, Unavailable
 from adpipe.testing.sink_driver import deliver, make_sink
-from tests.sql.databases import message, resent
+from tests.sql.databases import finished, message, resent
 
 
 def put(id, value):
@@ -38,6 +38,13 @@ def test_a_resend_that_goes_another_way_is_applied_from_there(send, copied):
     send(*again)
     send(resent([*again[1], *history[1:]]))
     assert copied() == [{"id": 1, "v": "c"}]
+
+
+def test_a_looked_up_row_that_changed_and_changed_back_ends_right(send, copied):
+    there, back = (finished(put(1, None).event.message(data={"v": v})) for v in "ab")
+    send([there, back])
+    send(resent([there]))  # a joined document is sent once for all the changes of a batch
+    assert copied() == [{"id": 1, "v": "a"}]
 
 
 def test_random_crashes_and_rewinds_end_equal(store, send, copied, monkeypatch):
@@ -121,6 +128,24 @@ def test_tables_of_others_are_left_alone(store, send):
     assert send([put(1, "b")], tables={"t": "mine"}, context={"pipeline": "other"}) == []
     found = [store.query(f"SELECT * FROM {table}") for table in ("t", "copy_t", "mine")]
     assert found == [[{"id": 5}], [{"id": 1, "v": "a"}], [{"id": 1, "v": "b"}]]
+
+
+def test_a_dropped_table_is_made_anew_with_a_warning(store, opened, copied, caplog):
+    with opened() as sink:
+        deliver(sink, [put(1, "a")])
+        assert "backfill" not in caplog.text
+        store.query("DROP TABLE t")
+        assert deliver(sink, [put("another type", "b")]) == []
+    assert copied() == [{"id": "another type", "v": "b"}]
+    assert "backfill" in caplog.text
+
+
+@pytest.mark.parametrize("store", ["mariadb"], indirect=True)
+def test_a_message_too_long_for_the_server_is_refused(store, send, copied):
+    (limit,) = store.query("SELECT @@max_allowed_packet")[0].values()
+    (reason,) = send([put(1, "a"), put(2, "x" * limit), put(3, "a")])
+    assert "max_allowed_packet" in reason
+    assert [row["id"] for row in copied()] == [1, 3]
 
 
 def test_a_newer_format_is_refused(store, send, tmp_path):
