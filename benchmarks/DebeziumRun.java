@@ -47,7 +47,9 @@ public class DebeziumRun {
                             rate.completeExceptionally(error);
                         }
                     }
-                    committer.markProcessed(event);
+                }
+                if (!batch.isEmpty()) {
+                    committer.markProcessed(batch.get(batch.size() - 1));
                 }
                 committer.markBatchFinished();
                 seen[0] += batch.size();

@@ -6,6 +6,7 @@ installed, or in the folder that DEBEZIUM_JARS names.
 
 import importlib.util
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -16,6 +17,7 @@ from typing import Any
 from adpipe.testing.servers import MySQL
 
 _PROGRAM = Path(__file__).with_name("DebeziumRun.java")
+_CHANGES_TO_WARM_UP = 400_000
 
 
 def jars() -> Path | None:
@@ -33,7 +35,8 @@ def changes_per_second(server: MySQL, database: str, changes: int) -> float | No
     """
     if jars() is None:
         return None
-    return float(_run(server, database, changes, passes=2).split("rate ")[-1].split()[0])
+    passes = 1 + min(4, math.ceil(_CHANGES_TO_WARM_UP / changes))
+    return float(_run(server, database, changes, passes).split("rate ")[-1].split()[0])
 
 
 def envelopes(server: MySQL, database: str, count: int, name: str) -> list[Any]:
@@ -80,7 +83,7 @@ def _run(
             cwd=folder,
             capture_output=True,
             text=True,
-            timeout=120 + count / 1000,
+            timeout=240 + passes * count / 1000,
         )
     if done.returncode:
         raise RuntimeError(f"Debezium failed:\n{done.stdout[-3000:]}\n{done.stderr[-6000:]}")
