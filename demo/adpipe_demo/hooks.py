@@ -2,7 +2,7 @@
 
 import click
 
-from adpipe.hooks import hookimpl
+from adpipe.plugin import hookimpl
 
 
 @click.command()

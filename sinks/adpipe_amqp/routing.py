@@ -56,14 +56,14 @@ class Router:
         limit = self._settings.max_message_size
         rejections = []
         carried = (*messages, *formatted) if stream else formatted
-        if too_large := {m.seq: len(m.body) for m in carried if len(m.body) > limit}:
+        if too_large := {self._unit(m): len(m.body) for m in carried if len(m.body) > limit}:
             rejections = [
-                Rejection(m, f"its {too_large[m.seq]} bytes exceed max_message_size ({limit})")
+                Rejection(m, f"its {size} bytes exceed max_message_size ({limit})")
                 for m in messages
-                if m.seq in too_large
+                if (size := too_large.get(self._unit(m)))
             ]
-            messages = [m for m in messages if m.seq not in too_large]
-            formatted = [m for m in formatted if m.seq not in too_large]
+            messages = [m for m in messages if self._unit(m) not in too_large]
+            formatted = [m for m in formatted if self._unit(m) not in too_large]
 
         publishes = []
         route_of = self._partitioned(messages) if self._partitions else self._route_of
@@ -74,6 +74,10 @@ class Router:
             publishes += self._wrap(stream_route(stream.name), messages)
             publishes.sort(key=attrgetter("seq"))
         return publishes, rejections
+
+    def _unit(self, message: Message) -> int | str:
+        """What is rejected together: another format may make one body of an event's messages."""
+        return message.seq if self._settings.format == "adpipe" else message.event.id
 
     def _wrap(self, route: Route, messages: Iterable[Message]) -> list[Publish]:
         if not self._settings.pack:

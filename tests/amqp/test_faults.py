@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from adpipe.errors import LeaseLost
 from adpipe.plugin import AdpipeError, Unavailable
@@ -90,6 +91,19 @@ def test_an_oversized_message_is_rejected_alone(broker, config, name, changes, t
         rejections = deliver(sink, [huge], [before, huge, after], [huge])
     assert [rejection.message for rejection in rejections] == [huge] * 3
     assert broker.bodies(name) == bodies([before, after])
+
+
+def test_one_oversized_body_rejects_all_that_it_stands_for(broker, config, name, changes, tmp_path):
+    changes.put("new")
+    delete, write = changes.delete("old"), replace(changes.put("new", "x" * 2000), op="write")
+    delete.event = write.event  # the two halves of a key change
+    config |= {"format": "maxwell", "max_message_size": 1000}
+    with open_sink(config, tmp_path) as sink:
+        assert [rejection.message for rejection in deliver(sink, [delete, write])] == [
+            delete,
+            write,
+        ]
+    assert broker.bodies(name) == []
 
 
 def test_a_blocked_broker_is_reported_and_waited_out(broker, config, name, changes, tmp_path):
