@@ -49,9 +49,15 @@ class Supervisor:
         on_signal([signal.SIGTERM], self._stopping.set)
         on_signal([signal.SIGINT], self._interrupt)
         on_signal([signal.SIGHUP], self._reloading.set)
-        while (replacement := self._run_config()) and not self._stopping.is_set():
-            self._config = replacement
-            log.info("Reloaded %s.", replacement.path)
+        try:
+            while (replacement := self._run_config()) and not self._stopping.is_set():
+                self._config = replacement
+                log.info("Reloaded %s.", replacement.path)
+        except AdpipeError:
+            raise
+        except Exception:
+            log.exception("This is a bug in adpipe or a plugin.")
+            return os.EX_SOFTWARE  # not 1, which tells a service manager to leave it down
         return max(keeper.exit_status or 0 for keeper in self._keepers.values())
 
     def reports(self) -> dict[str, dict[str, Any]]:

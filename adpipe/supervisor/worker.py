@@ -20,7 +20,6 @@ from adpipe.processes import die_with_parent, ignore_terminal_signals, on_signal
 from adpipe.supervisor.orders import Order
 
 _REPORT_INTERVAL = 0.5
-_BUG = 70
 
 log = logging.getLogger("adpipe")
 
@@ -50,7 +49,7 @@ def main() -> int:
             return error.exit_status
         except Exception:
             log.exception("This is a bug in adpipe or a plugin.")
-            return _BUG
+            return os.EX_SOFTWARE
     return 0
 
 
