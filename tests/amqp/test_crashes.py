@@ -1,6 +1,7 @@
 """A real pipeline from MySQL to RabbitMQ, under live writes, killed at random moments."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -88,3 +89,29 @@ def test_with_one_in_flight_a_crash_repeats_at_most_one_event(broker, config, na
         # A key change is one event, and two messages.
         assert len(repeated) <= 1 or repeated == ["delete", "write"]
         seen |= {message["id"] for message in run}
+
+
+def test_a_small_full_queue_slows_the_pipeline_and_loses_nothing(
+    broker, config, name, writes, start
+):
+    config["queues"] = {name: {"bind": ["#"], "arguments": {"x-max-length": 40}}}
+    project = start(config)
+    with writes:
+        writes.wait_for_more(200)
+    received = []
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(project.run)
+
+        def drain_when_full():
+            done = running.done()
+            if done or broker.do("queue_declare", name, passive=True).method.message_count >= 40:
+                received.extend(broker.messages(name, remove=True))
+            return done
+
+        wait_until(drain_when_full, 120, "the pipeline to finish")
+        running.result()
+    assert Target({}, messages=lambda: received).copy(writes.table) == sorted(
+        writes.rows(), key=lambda row: row["code"]
+    )
+    arrived = {(m["op"], m["key"]["code"], m["data"]["amount"]) for m in received}
+    assert arrived == set(writes.changes)
