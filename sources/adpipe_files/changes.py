@@ -210,7 +210,9 @@ class Changes:
         return Settled(path, entry, reading) if reading else settle
 
     def _is_open(self, path: bytes, stamp: Stamp) -> bool:
-        unclosed = self._hints is not None and self._hints.is_unclosed(path)
+        # Setting just the mtime looks like a write with no close; a real write sets it to now.
+        written = time.time() - stamp.mtime_us / 1e6 < self._settings.settle_open
+        unclosed = written and self._hints is not None and self._hints.is_unclosed(path)
         return unclosed or self._writers.hold(path, stamp)
 
 

@@ -1,5 +1,6 @@
 """What each thing that people do to files becomes."""
 
+import ctypes
 import hashlib
 import os
 import shutil
@@ -92,6 +93,13 @@ def test_inotify_alone_knows_of_another_users_writer(root, follow, monkeypatch):
         file.write(b"half")
         assert driver.drain() == []
     assert outline(read_until(driver, 1)) == [("write", "a")]
+
+
+def test_a_copy_that_keeps_its_time_is_not_taken_for_unclosed(root, follow):
+    driver = follow().open()
+    only_mtime = (ctypes.c_long * 4)(0, 2**30 - 2, 5, 0)  # UTIME_OMIT, which os.utime lacks
+    assert ctypes.CDLL(None).utimensat(-100, bytes(write(root / "a")), only_mtime, 0) == 0
+    assert outline(driver.drain()) == [("write", "a")]
 
 
 def test_a_file_that_is_never_closed_comes_in_the_end(root, follow):

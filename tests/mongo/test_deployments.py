@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from adpipe.plugin import AdpipeError, ConfigError, Unavailable
 from adpipe.testing import Project, wait_until
+from adpipe.testing.proxy import Proxy
 from adpipe.testing.servers import MongoDB, free_port
 from tests.mongo.documents import outline
 
@@ -116,6 +117,16 @@ def test_a_token_that_left_the_oplog_stops_with_the_cure(follow, name, monkeypat
             with pytest.raises(AdpipeError, match=r"not in MongoDB's oplog(?s:.*)verify") as error:
                 driver.open().drain()
             assert not isinstance(error.value, Unavailable)
+
+
+def test_a_server_that_goes_silent_is_given_up(mongodb, follow):
+    quick = "directConnection=true&heartbeatFrequencyMS=500&connectTimeoutMS=1500"
+    with Proxy(mongodb.port) as proxy:
+        driver = follow(url=f"mongodb://127.0.0.1:{proxy.port}/?{quick}").open()
+        driver.drain()
+        proxy.stall()
+        with pytest.raises(Unavailable):
+            driver.drain()
 
 
 def test_a_standalone_server_is_refused_with_the_commands(follow):

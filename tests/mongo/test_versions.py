@@ -13,7 +13,9 @@ pytestmark = pytest.mark.versions
 
 @pytest.fixture(scope="module", params=["6.0", "7.0"])
 def mongodb(request):
-    with MongoDB(request.param) as server:
+    with MongoDB(request.param) as server, server.connect() as client:
+        # With the test servers' small cache, 6.0 takes minutes to store a 15 MB document.
+        client.admin.command("setParameter", wiredTigerEngineRuntimeConfig="cache_size=1G")
         yield server
 
 
