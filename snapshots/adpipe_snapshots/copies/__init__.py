@@ -1,0 +1,1 @@
+"""`verify` and `rebuild`, for the sinks that keep a keyed copy."""

@@ -1,0 +1,41 @@
+"""What is remembered of a sink's copy, in the state database."""
+
+from typing import Any
+
+import msgspec
+
+from adpipe.plugin import AdpipeError, Store
+from adpipe.runtime import Control
+
+#: The `seq` of the last repair. A baseline from before it may hold what the repair removed.
+REPAIRED = "repaired"
+#: The shadow that is being built, or waits to be swapped in. Only the command writes it.
+BUILD = "build"
+#: The build whose swap was last begun, and the pipeline's position then.
+SWAPPING = "swapping"
+
+_FORMAT = 1
+
+
+class Notes:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def get(self, name: str) -> Any:
+        if not (stored := self._store.get(name.encode())):
+            return None
+        note = msgspec.json.decode(stored)
+        if note["format"] > _FORMAT:
+            raise AdpipeError("A newer adpipe has verified or rebuilt this sink.", "Upgrade.")
+        return note["value"]
+
+    def put(self, name: str, value: Any) -> None:
+        self._store.write({name.encode(): msgspec.json.encode({"format": _FORMAT, "value": value})})
+
+
+def scope(sink: str) -> str:
+    return f"copy/{sink}"
+
+
+def job_notes(control: Control) -> Notes:
+    return Notes(control.state.store(scope(control.arguments["sink"]), control.lease))
