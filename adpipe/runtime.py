@@ -1,6 +1,7 @@
 """What a plugin's commands and jobs need. It is slow to import, so do that inside functions."""
 
 from adpipe.config import Config, PipelineConfig, load_config
+from adpipe.config.baseline import BaselineSettings
 from adpipe.dispatch.dispatcher import Dispatcher
 from adpipe.dispatch.reader import Throttle
 from adpipe.jobs import JobKind, Steps
@@ -8,8 +9,9 @@ from adpipe.jobs.client import run_job
 from adpipe.jobs.control import Control
 from adpipe.processes import die_with_parent
 from adpipe.state import State
+from adpipe.state.lease import Lease
 
 __all__ = [
-    "Config", "Control", "Dispatcher", "JobKind", "PipelineConfig", "State", "Steps", "Throttle",
-    "die_with_parent", "load_config", "run_job",
+    "BaselineSettings", "Config", "Control", "Dispatcher", "JobKind", "Lease", "PipelineConfig",
+    "State", "Steps", "Throttle", "die_with_parent", "load_config", "run_job",
 ]  # fmt: skip

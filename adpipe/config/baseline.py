@@ -1,11 +1,16 @@
 """The `baseline` section of a pipeline."""
 
+import re
 from datetime import UTC, datetime
 from itertools import islice, pairwise
+from typing import Any
 
 from cronsim import CronSim, CronSimError
 
-from adpipe.settings import Count, Location, Settings, parse_duration
+from adpipe.secrets import protect
+from adpipe.settings import Count, Duration, Location, Settings, Url, parse_duration
+
+_SECRET_NAME = re.compile("key|secret|token|pass|credential|connection_string", re.IGNORECASE)
 
 
 class BaselineSettings(Settings, frozen=True, kw_only=True):
@@ -13,8 +18,24 @@ class BaselineSettings(Settings, frozen=True, kw_only=True):
     #: A duration, or a cron line in UTC.
     every: str | None = None
     keep: Count = 3
+    #: Options for the object store's fsspec driver, such as `endpoint_url`, `key` and `secret`.
+    storage: dict[str, Any] = {}
+    #: Chunks scanned at once. By default one per core up to 4, or one per thread of the cluster.
+    workers: Count | None = None
+    #: The address of a Dask scheduler, to scan there instead of in local processes.
+    dask: Url | None = None
+    chunk_rows: Count = 50_000
+    chunk_timeout: Duration = 600.0
+    chunk_attempts: Count = 5
+    #: An interrupted baseline that began longer ago than this starts afresh.
+    resume_within: Duration = 86400.0
 
     def __post_init__(self) -> None:
+        _protect_secrets(self.storage)
+        if self.path == "-":
+            raise ValueError("`path` must be a folder or the URL of an object store")
+        if self.chunk_timeout <= 0:
+            raise ValueError("`chunk_timeout` must be above zero")
         try:
             interval = self.interval
         except (ValueError, CronSimError):
@@ -43,3 +64,11 @@ class BaselineSettings(Settings, frozen=True, kw_only=True):
     @property
     def _is_cron(self) -> bool:
         return len((self.every or "").split()) >= 5
+
+
+def _protect_secrets(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if isinstance(value, dict):
+            _protect_secrets(value)
+        elif isinstance(value, str) and _SECRET_NAME.search(name):
+            protect(value)

@@ -1,0 +1,74 @@
+"""Plugs baselines in. Every command imports this, so what is heavy is imported late."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from adpipe.plugin import Finding, Schedule, hookimpl
+from adpipe_snapshots.commands import baseline, recover
+
+if TYPE_CHECKING:
+    from adpipe.runtime import Config, JobKind, PipelineConfig, State
+
+
+@hookimpl
+def adpipe_commands() -> list[click.Command]:
+    return [baseline, recover]
+
+
+@hookimpl
+def adpipe_job(kind: str) -> JobKind | None:
+    if kind != "anchor baseline":
+        return None
+    from adpipe.runtime import JobKind
+    from adpipe_snapshots.anchor import anchor
+
+    return JobKind(anchor, follows_stream=False)
+
+
+@hookimpl
+def adpipe_schedules(config: Config) -> Iterator[Schedule]:
+    for name, pipeline in config.pipelines.items():
+        if pipeline.baseline is None:
+            continue
+        from adpipe_snapshots.schedule import is_due, notice_is_due
+
+        notice = partial(notice_is_due, pipeline)
+        yield Schedule(f"notice of superseded baselines of {name}", notice, _line("notify", name))
+        if pipeline.baseline.every:
+            yield Schedule(f"baseline of {name}", partial(is_due, pipeline), _line("create", name))
+
+
+def _line(command: str, pipeline: str) -> list[str]:
+    return ["baseline", command, pipeline, *(["--quiet"] if command == "create" else [])]
+
+
+@hookimpl
+def adpipe_status(pipeline: PipelineConfig, state: State) -> dict[str, Any]:
+    from adpipe_snapshots.records import Records
+
+    records = Records(state, pipeline.name)
+    if (latest := records.latest()) is None:
+        return {"baseline": None}
+    entry = {"id": latest.id, "created_at": latest.created_at, "rows": latest.rows}
+    return {"baseline": entry | {"superseded": records.is_superseded(latest)}}
+
+
+@hookimpl
+def adpipe_check(pipeline: PipelineConfig, offline: bool) -> Iterable[Finding]:
+    if pipeline.baseline is None:
+        return ()
+    from adpipe_snapshots.checks import findings
+
+    return findings(pipeline, offline)
+
+
+@hookimpl
+def adpipe_stale(pipeline: PipelineConfig, table: str, reason: str) -> None:
+    from adpipe_snapshots.anchor import supersede
+
+    supersede(pipeline, table, reason)

@@ -1,58 +1,43 @@
-"""The rows that a rebuild starts from."""
+"""Chooses the baseline that a rebuild starts from."""
 
 import itertools
 import logging
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
-from adpipe import Message
-from adpipe.plugin import Position, Table
-from adpipe.runtime import Config, Dispatcher, PipelineConfig, State, Throttle
+from adpipe.plugin import AdpipeError, Position, Unavailable
+from adpipe.runtime import Config, Dispatcher, PipelineConfig
+from adpipe_snapshots.copies.second_source import SecondSource
+from adpipe_snapshots.create import usable_baseline
+from adpipe_snapshots.shelf import Baseline
 
 log = logging.getLogger(__name__)
 
 
-class Start(NamedTuple):
-    #: The stored baseline's id; None for a scan that is not kept.
-    id: str | None
-    #: `messages`, then every change after this position, equal the source.
-    position: Position
-    #: About how many messages there are.
-    size: int
-    messages: Iterator[Message]
-
-
 @contextmanager
 def choose_baseline(
-    config: Config, pipeline: PipelineConfig, state: State, newer_than: int | None
-) -> Iterator[Start]:
-    with _direct_scan(pipeline, state) as start:
-        yield start
+    config: Config,
+    pipeline: PipelineConfig,
+    newer_than: int | None,
+    show: Callable[[int, int | None], None],
+) -> Iterator[Baseline]:
+    """The latest if it is usable and the source still has the changes since; else a new one."""
+    with usable_baseline(config, pipeline.name, newer_than=newer_than, show=show) as baseline:
+        if newer_than is None or _can_follow(pipeline, baseline.manifest.position):
+            yield baseline
+            return
+    with usable_baseline(config, pipeline.name, newer_than=None, show=show) as baseline:
+        yield baseline
 
 
-@contextmanager
-def _direct_scan(pipeline: PipelineConfig, state: State) -> Iterator[Start]:
-    """For a pipeline that has nowhere to keep baselines."""
-    checkpoint = state.pipeline(pipeline.name).record().position
-    position = checkpoint or pipeline.make_source().locate("now")
-    with Dispatcher(pipeline, itertools.count(time.time_ns() // 1000)) as dispatcher:
-        dispatcher.on_stage("snapshot")
-        dispatcher.reader.horizon = position
-        tables, left_out = dispatcher.snapshot_tables()
-        for table, why in left_out.items():
-            log.warning("%s is left out of the scan: %s.", table, why)
-        size = sum(dispatcher.reader.scanner.estimate(table.name) or 0 for table in tables)
-        yield Start(None, position, size, _scanned(pipeline, dispatcher, tables))
-
-
-def _scanned(
-    pipeline: PipelineConfig, dispatcher: Dispatcher, tables: list[Table]
-) -> Iterator[Message]:
-    throttle = Throttle(pipeline.source.settings.scan.rows_per_second)
-    limit = throttle.limit(pipeline.stages.snapshot_batch)
-    for table in tables:
-        for chunk in dispatcher.reader.scanner.chunks(table.name, limit=limit):
-            yield from dispatcher.render(chunk)
-            time.sleep(throttle.delay(len(chunk.rows)))
+def _can_follow(pipeline: PipelineConfig, position: Position) -> bool:
+    if pipeline.source.cls.replays:
+        try:
+            with closing(SecondSource(pipeline, Dispatcher(pipeline, itertools.count()))) as source:
+                source.open(position)
+        except Unavailable:
+            raise
+        except AdpipeError as error:
+            log.warning("A new baseline is taken, as the latest is too old: %s", error.problem)
+            return False
+    return True

@@ -125,8 +125,10 @@ def rebuild(
     if as_json:
         print_json(report)
         return
-    origin = f"the baseline {report['baseline']}" if report["baseline"] else "a scan"
-    say(f"Loaded {report['loaded']:,} messages from {origin}, and {report['replayed']:,} since.")
+    say(
+        f"Loaded {report['loaded']:,} messages from the baseline {report['baseline']}, "
+        f"and {report['replayed']:,} since."
+    )
     for table, count in report["refused"].items():
         say(f"Left out {count:,} rows of {table}; `adpipe verify {sink}` lists them.", fg="yellow")
     if no_swap:

@@ -56,7 +56,6 @@ class Rebuild:
         self._pipeline = pipeline
         self._name = name
         self._copy = copy
-        self._database = state
         self._state = state.pipeline(pipeline.name)
         self._notes = notes
         self._fingerprint = fingerprint(copy, Dispatcher(pipeline, itertools.count()))
@@ -87,11 +86,12 @@ class Rebuild:
         self._notes.put(BUILD, build)
         newer_than = None if fresh else self._notes.get(REPAIRED) or 0
         with (
-            choose_baseline(self._config, self._pipeline, self._database, newer_than) as baseline,
+            choose_baseline(self._config, self._pipeline, newer_than, show) as baseline,
             closing(Shadow(self._pipeline, self._name, build, "snapshot")) as shadow,
         ):
-            build.loaded = shadow.write(_shown(baseline.messages, baseline.size, show))
-            build.baseline, build.position = baseline.id, baseline.position
+            manifest = baseline.manifest
+            build.loaded = shadow.write(_shown(baseline.messages(), manifest.rows, show))
+            build.baseline, build.position = manifest.id, manifest.position
             self._follow(shadow)
 
     def _follow(self, shadow: Shadow) -> None:

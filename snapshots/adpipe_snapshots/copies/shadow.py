@@ -37,7 +37,7 @@ class Build(msgspec.Struct, kw_only=True):
     id: str
     #: Of the sink's settings and the handlers' versions.
     fingerprint: str = ""
-    baseline: str | None = None
+    baseline: str = ""
     #: The shadow has every change up to here; None until the baseline is loaded.
     position: Position | None = None
     #: No message in the shadow has a larger one.

@@ -1,0 +1,226 @@
+"""`adpipe baseline` and `adpipe recover`."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Iterable
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from adpipe.cli.shared import (
+    config_option,
+    json_option,
+    pipeline_argument,
+    print_json,
+    progress_bar,
+    say,
+)
+from adpipe.plugin import AdpipeError, ConfigError, Tls
+from adpipe_snapshots.manifest import TAKE_ANOTHER, Damaged, Manifest
+from adpipe_snapshots.recovery import recover_lines, refuse_superseded
+from adpipe_snapshots.shelf import Shelf
+
+if TYPE_CHECKING:
+    from adpipe.runtime import Config
+
+log = logging.getLogger(__name__)
+
+id_option = click.option("--id", "chosen", help="This baseline, instead of the latest.")
+
+
+@click.group()
+def baseline() -> None:
+    """Full snapshots of the handlers' output, tied to a place in the stream."""
+
+
+@baseline.command()
+@pipeline_argument
+@config_option
+@click.option("--restart", is_flag=True, help="Drop an interrupted baseline; do not resume it.")
+@click.option("--quiet", is_flag=True, help="Only log; print no report and no progress bar.")
+@json_option
+def create(pipeline: str | None, config: Config, restart: bool, quiet: bool, as_json: bool) -> None:
+    """Take a baseline, or finish an interrupted one. The pipeline need not be running."""
+    from adpipe_snapshots.create import create as take
+
+    if quiet:
+        manifest = take(config, pipeline, restart=restart)
+        log.info("The baseline %s has %d rows.", manifest.id, manifest.rows)
+        return
+    with progress_bar("Baseline") as show:
+        manifest = take(config, pipeline, restart=restart, show=show)
+    shelf = _shelf(config, pipeline)
+    entry = _entry(shelf, manifest)
+    if as_json:
+        print_json(entry)
+    else:
+        say(f"The baseline has {manifest.rows:,} rows, in {entry['path']}")
+
+
+@baseline.command("list")
+@pipeline_argument
+@config_option
+@json_option
+def list_(pipeline: str | None, config: Config, as_json: bool) -> None:
+    """List the whole baselines, the newest first."""
+    shelf, entries = _shelf(config, pipeline), []
+    latest = shelf.latest()
+    for name in shelf.ids():
+        try:
+            if manifest := shelf.manifest(name):
+                entries.append(
+                    _entry(shelf, manifest) | {"latest": bool(latest and name == latest.id)}
+                )
+        except Damaged as error:
+            log.warning("%s", error.problem)
+    if as_json:
+        print_json(entries)
+        return
+    for entry in entries:
+        notes = "  latest" * entry["latest"] + "  superseded" * entry["superseded"]
+        say(f"{entry['id']}  {entry['rows']:>14,} rows  {entry['bytes'] / 1e6:>10,.1f} MB{notes}")
+    if not entries:
+        say(f"There is no baseline at {shelf.where}.")
+
+
+@baseline.command()
+@pipeline_argument
+@config_option
+@id_option
+@json_option
+def check(pipeline: str | None, config: Config, chosen: str | None, as_json: bool) -> None:
+    """Read a whole baseline. Fails if it is damaged or superseded, or its increments are gone."""
+    shelf = _shelf(config, pipeline)
+    with shelf.reading(chosen) as found, progress_bar("Check") as show:
+        manifest, problems = found.manifest, list(found.faults(show))
+    if why := shelf.why_superseded(manifest):
+        problems.append(f"It is superseded, as {why}.")
+    problems += _stream_problems(config, pipeline, manifest)
+    if as_json:
+        print_json(_entry(shelf, manifest) | {"problems": problems})
+    elif not problems:
+        say(f"The baseline {manifest.id} is whole and current: {manifest.rows:,} rows.")
+    if problems:
+        lines = [f"The baseline {manifest.id} cannot be relied on.", *problems]
+        raise AdpipeError("\n".join(lines), TAKE_ANOTHER)
+
+
+@baseline.command()
+@pipeline_argument
+@config_option
+@id_option
+@click.option("--topic", "topics", multiple=True, help="Only the topics that match this glob.")
+def cat(pipeline: str | None, config: Config, chosen: str | None, topics: tuple[str, ...]) -> None:
+    """Print the latest baseline's messages as JSON Lines."""
+    shelf = _shelf(config, pipeline)
+    with shelf.reading(chosen) as found:
+        refuse_superseded(shelf, found.manifest, allow=True)
+        found.verify(topics)
+        _print_lines(found.lines(topics), promptly=False)
+
+
+@baseline.command(hidden=True)
+@pipeline_argument
+@config_option
+def notify(pipeline: str | None, config: Config) -> None:
+    """Tell the folder that its baselines are superseded, if the pipeline could not."""
+    _shelf(config, pipeline)
+
+
+@click.command()
+@click.option(
+    "--baseline", "location", required=True, metavar="PATH/PIPELINE",
+    help="The pipeline's folder of baselines, or its URL in an object store.",
+)  # fmt: skip
+@click.option("--amqp", required=True, metavar="URL", help="The broker that holds the stream.")
+@click.option("--until-idle", is_flag=True, help="End with what the stream holds now.")
+@id_option
+@click.option("--stream", help="Needed if the pipeline has several.")
+@click.option("--allow-superseded", is_flag=True, help="Accept a baseline that is superseded.")
+@click.option(
+    "--storage", multiple=True, metavar="KEY=VALUE",
+    help="An option for the object store, such as endpoint_url=URL.",
+)  # fmt: skip
+@click.option("--password", envvar="AMQP_PASSWORD", show_envvar=True, help="The broker's.")
+@click.option("--tls-ca", help="A PEM file of the authorities to trust for the broker.")
+@click.option("--tls-cert", help="A client certificate for the broker.")
+@click.option("--tls-key", help="That certificate's key.")
+def recover(
+    location: str,
+    amqp: str,
+    until_idle: bool,
+    chosen: str | None,
+    stream: str | None,
+    allow_superseded: bool,
+    storage: tuple[str, ...],
+    password: str | None,
+    tls_ca: str | None,
+    tls_cert: str | None,
+    tls_key: str | None,
+) -> None:
+    """Print the latest baseline, then every change since. Needs no config and no source."""
+    if not all("=" in option for option in storage):
+        raise click.UsageError("--storage takes KEY=VALUE.")
+    pairs = (option.split("=", 1) for option in storage)
+    options = {key: {"true": True, "false": False}.get(value, value) for key, value in pairs}
+    try:
+        tls = Tls(ca=tls_ca, cert=tls_cert, key=tls_key) if tls_ca or tls_cert or tls_key else None
+    except ValueError as error:
+        raise ConfigError(f"The TLS options are wrong: {error}.") from None
+    lines = recover_lines(
+        Shelf(location, options), amqp, follow=not until_idle, id=chosen, stream=stream,
+        allow_superseded=allow_superseded, password=password, tls=tls,
+    )  # fmt: skip
+    with closing(lines):
+        _print_lines(lines, promptly=not until_idle)
+
+
+def _print_lines(lines: Iterable[bytes], promptly: bool) -> None:
+    output = sys.stdout.buffer
+    for line in lines:
+        output.write(line + b"\n")
+        if promptly:
+            output.flush()
+    output.flush()
+
+
+def _shelf(config: Config, name: str | None) -> Shelf:
+    """The pipeline's folder, once it knows all that the state database does."""
+    from adpipe.runtime import State
+    from adpipe_snapshots.anchor import tell_folder
+    from adpipe_snapshots.records import Records, shelf_of
+
+    pipeline = config.pipeline(name)
+    with State(config) as state:
+        tell_folder(pipeline, Records(state, pipeline.name))
+    return shelf_of(pipeline)
+
+
+def _entry(shelf: Shelf, manifest: Manifest) -> dict[str, Any]:
+    return {
+        "id": manifest.id,
+        "path": f"{shelf.where}/{manifest.id}",
+        "created_at": manifest.created_at,
+        "seq": manifest.seq,
+        "rows": manifest.rows,
+        "bytes": manifest.bytes,
+        "parts": len(manifest.parts),
+        "left_out": manifest.left_out,
+        "superseded": shelf.why_superseded(manifest) is not None,
+    }
+
+
+def _stream_problems(config: Config, name: str | None, manifest: Manifest) -> Iterable[str]:
+    from adpipe_amqp.stream import check_mark
+
+    sinks = config.pipeline(name).sinks
+    for stream in manifest.streams:
+        if (sink := sinks.get(stream.sink)) and sink.type == stream.type == "amqp":
+            settings = sink.settings
+            try:
+                check_mark(settings.url, stream.mark, password=settings.password, tls=settings.tls)
+            except AdpipeError as error:
+                yield error.problem

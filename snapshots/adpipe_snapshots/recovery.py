@@ -1,0 +1,136 @@
+"""A downstream's way back: the baseline, then every message with a larger `seq`."""
+
+import logging
+import threading
+from collections.abc import Generator, Mapping
+from contextlib import closing, suppress
+from os import PathLike, fspath
+from typing import Any
+
+import msgspec
+
+from adpipe.plugin import AdpipeError, ConfigError, Tls
+from adpipe_snapshots.manifest import TAKE_ANOTHER, Manifest, Stream, Superseded
+from adpipe_snapshots.shelf import Shelf
+
+_NOTICE_INTERVAL = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class _Head(msgspec.Struct):
+    pipeline: str
+    seq: int
+
+
+def recover(
+    baseline: str | PathLike[str],
+    amqp: str,
+    *,
+    follow: bool = False,
+    stop: threading.Event | None = None,
+    id: str | None = None,
+    stream: str | None = None,
+    allow_superseded: bool = False,
+    storage: Mapping[str, Any] | None = None,
+    password: str | None = None,
+    tls: Tls | None = None,
+) -> Generator[dict[str, Any], None, None]:
+    """The messages of the latest baseline in the folder PATH/PIPELINE, then the increments.
+
+    It ends with what the stream holds now; with `follow`, when `stop` is set. `Damaged`,
+    `Superseded` and `StreamGap` are raised before the first message if they can be known then.
+    """
+    lines = recover_lines(
+        Shelf(fspath(baseline), storage), amqp, follow=follow, stop=stop, id=id, stream=stream,
+        allow_superseded=allow_superseded, password=password, tls=tls,
+    )  # fmt: skip
+    with closing(lines):
+        yield from map(msgspec.json.decode, lines)
+
+
+def recover_lines(
+    shelf: Shelf,
+    amqp: str,
+    *,
+    follow: bool,
+    id: str | None,
+    stream: str | None,
+    allow_superseded: bool,
+    password: str | None,
+    tls: Tls | None,
+    stop: threading.Event | None = None,
+) -> Generator[bytes, None, None]:
+    from adpipe_amqp.stream import check_mark, read_stream  # pika is slow to import
+
+    stop = stop or threading.Event()
+    with shelf.reading(id) as baseline:
+        manifest = baseline.manifest
+        chosen = _choose(manifest, stream)
+        refuse_superseded(shelf, manifest, allow_superseded)
+        check_mark(amqp, chosen.mark, password=password, tls=tls)
+        baseline.verify(chosen.topics)
+        for table, why in manifest.left_out.items():
+            log.warning("%s is not in the baseline, so only its changes follow: %s.", table, why)
+        for line in baseline.lines(chosen.topics):
+            if stop.is_set():
+                return
+            yield line
+    ended, read_head = threading.Event(), msgspec.json.Decoder(_Head).decode
+
+    def watch() -> None:
+        waited = 0.0
+        while not ended.wait(0.1) and not stop.is_set():
+            if (waited := waited + 0.1) > _NOTICE_INTERVAL and not allow_superseded:
+                waited = 0
+                with suppress(AdpipeError):  # the increments flow while the store is down
+                    if shelf.why_superseded(manifest):
+                        break
+        ended.set()
+
+    threading.Thread(target=watch, name="baseline notice", daemon=True).start()
+    try:
+        for line in read_stream(
+            amqp, chosen.mark, follow=follow, stop=ended, password=password, tls=tls
+        ):
+            try:
+                head = read_head(line)
+            except msgspec.DecodeError as error:
+                raise AdpipeError(
+                    f"The stream {chosen.mark['stream']!r} holds something that is not a message "
+                    f"of adpipe's: {error}.",
+                    f"Let nothing else publish to it. {TAKE_ANOTHER}",
+                ) from None
+            if head.pipeline == manifest.pipeline and head.seq > manifest.seq:
+                yield line
+    finally:
+        ended.set()
+    if not stop.is_set() and not allow_superseded:
+        refuse_superseded(shelf, manifest, allow=False)
+
+
+def refuse_superseded(shelf: Shelf, manifest: Manifest, allow: bool) -> None:
+    if why := shelf.why_superseded(manifest):
+        problem = f"The baseline {manifest.id} is superseded, as {why}."
+        if not allow:
+            raise Superseded(
+                problem, f"{TAKE_ANOTHER} To do with this one, pass --allow-superseded."
+            )
+        log.warning("%s The copy may differ from the source.", problem)
+
+
+def _choose(manifest: Manifest, name: str | None) -> Stream:
+    streams = {found.mark["stream"]: found for found in manifest.streams if found.type == "amqp"}
+    if not streams:
+        raise AdpipeError(
+            f"No stream holds the increments of the baseline {manifest.id}.",
+            f"Give the pipeline's amqp sink a `stream`, and restart it. {TAKE_ANOTHER}",
+        )
+    if name is None and len(streams) == 1:
+        (name,) = streams
+    if name not in streams:
+        raise ConfigError(
+            f"The baseline {manifest.id} has increments in: {', '.join(streams)}.",
+            "Choose one with --stream.",
+        )
+    return streams[name]

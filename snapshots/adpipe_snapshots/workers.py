@@ -1,0 +1,159 @@
+"""Where chunks are scanned: in local processes, or on a Dask cluster."""
+
+import concurrent.futures
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from adpipe.plugin import AdpipeError, needs_extra
+from adpipe.runtime import BaselineSettings, die_with_parent
+from adpipe_snapshots.chunk import Order, take_turn
+from adpipe_snapshots.records import Task
+
+_MOST_BY_DEFAULT = 4
+_POLL_INTERVAL = 0.1
+_CONNECT_TIMEOUT = 20
+
+
+class Worker(ABC):
+    """Takes one turn at a time, for one thread."""
+
+    def run(self, order: Order, task: Task, timeout: float, stop: threading.Event) -> Task:
+        deadline = time.monotonic() + timeout
+        try:
+            wait = self._start(order, task)
+            while (outcome := wait()) is None:
+                if stop.is_set() or time.monotonic() > deadline:
+                    raise AdpipeError(
+                        f"A chunk of {task.table} made no progress in {timeout:g} s.",
+                        "Look for a slow handler, source or store, or raise `chunk_timeout`.",
+                    )
+        except BaseException:
+            self.close()
+            raise
+        if isinstance(outcome, AdpipeError):
+            raise outcome
+        return outcome
+
+    @abstractmethod
+    def _start(self, order: Order, task: Task) -> Callable[[], Task | AdpipeError | None]:
+        """Begin a turn. The function returned waits a moment for its outcome."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up on the turn, if there is one. The worker can be used again."""
+
+
+class _Local(Worker):
+    _child: tuple[BaseProcess, Connection] | None = None
+
+    def _start(self, order: Order, task: Task) -> Callable[[], Task | AdpipeError | None]:
+        if self._child is None or not self._child[0].is_alive():
+            self.close()
+            context = multiprocessing.get_context("spawn")  # this process has threads
+            ours, theirs = context.Pipe()
+            with theirs:
+                started = context.Process(target=_serve, args=(theirs, os.getpid()))
+                started.start()
+            self._child = started, ours
+        process, pipe = self._child
+        unsent = [(order, task)]
+
+        def wait() -> Task | AdpipeError | None:
+            try:
+                if unsent:
+                    pipe.send(unsent.pop())
+                outcome: Task | AdpipeError | None
+                outcome = pipe.recv() if pipe.poll(_POLL_INTERVAL) else None
+            except (EOFError, OSError):
+                process.join(1)
+                raise AdpipeError(
+                    f"The worker that scanned {task.table} ended with status {process.exitcode}."
+                ) from None
+            return outcome
+
+        return wait
+
+    def close(self) -> None:
+        if self._child:
+            (process, pipe), self._child = self._child, None
+            process.kill()
+            process.join()
+            pipe.close()
+
+
+def _serve(pipe: Connection, parent: int) -> None:
+    die_with_parent(parent)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends this
+    os.dup2(2, 1)  # what a handler prints must not mix with the command's JSON
+    while True:
+        pipe.send(take_turn(*pipe.recv()))
+
+
+class _Remote(Worker):
+    _future: "concurrent.futures.Future[Task | AdpipeError] | None" = None
+
+    def __init__(self, executor: Any) -> None:
+        self._executor = executor
+
+    def _start(self, order: Order, task: Task) -> Callable[[], Task | AdpipeError | None]:
+        self._future = future = self._executor.submit(_Turn(order, task))
+
+        def wait() -> Task | AdpipeError | None:
+            if not concurrent.futures.wait([future], _POLL_INTERVAL).done and not future.done():
+                return None
+            try:
+                outcome: Task | AdpipeError = future.result()
+            except Exception as error:
+                raise AdpipeError(
+                    f"The Dask cluster failed to scan {task.table}: {error!r}",
+                    "Every worker needs the same Python, adpipe and handlers as this machine.",
+                ) from None
+            return outcome
+
+        return wait
+
+    def close(self) -> None:
+        if self._future:
+            self._future.cancel()
+
+
+class _Turn:
+    """Opaque to Dask, which would take the tuples and dicts in plain arguments apart."""
+
+    def __init__(self, order: Order, task: Task) -> None:
+        self._arguments = order, task
+
+    def __call__(self) -> Task | AdpipeError:
+        return take_turn(*self._arguments)
+
+
+@contextmanager
+def hire(settings: BaselineSettings) -> Iterator[list[Worker]]:
+    if settings.dask is None:
+        count = settings.workers or min(_MOST_BY_DEFAULT, os.cpu_count() or 1)
+        yield [_Local() for _ in range(count)]
+        return
+    with needs_extra("dask"):
+        import distributed
+
+    connect: Any = distributed.Client
+    try:
+        client = connect(settings.dask, timeout=_CONNECT_TIMEOUT, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise AdpipeError(
+            f"Cannot reach the Dask scheduler at {settings.dask}: {error}",
+            "Start it, or remove `dask` from `baseline` to scan on this machine.",
+        ) from None
+    with client:
+        count = settings.workers or max(1, sum(client.nthreads().values()))
+        executor = client.get_executor(pure=False)
+        yield [_Remote(executor) for _ in range(count)]
