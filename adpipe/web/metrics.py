@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any
 
 from prometheus_client import generate_latest
@@ -68,9 +67,6 @@ def _samples(entry: dict[str, Any]) -> Iterator[tuple[str, list[str], float | No
     yield "adpipe_dead_letters", [], entry.get("dead_letters")
     if "stale" in entry:
         yield "adpipe_stale_tables", [], len({mark["table"] for mark in entry["stale"]})
-    if created := (entry.get("baseline") or {}).get("created_at"):
-        moment = (
-            datetime.fromisoformat(created).timestamp() if isinstance(created, str) else created
-        )
-        yield "adpipe_baseline_age_seconds", [], max(0.0, time.time() - moment)
+    if baseline := entry.get("baseline"):
+        yield "adpipe_baseline_age_seconds", [], max(0.0, time.time() - baseline["created_at"])
     yield "adpipe_baseline_interval_seconds", [], entry.get("baseline_interval")

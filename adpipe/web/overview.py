@@ -39,7 +39,7 @@ class Overview:
         }
         self._state: State | None = None
         self._stored: Entries = {}
-        self._fault: str | None = None
+        self._troubles: dict[str, str] = {}
         self._lock = threading.Lock()
         self._at_rest = threading.Event()
         self._at_rest.set()
@@ -47,11 +47,11 @@ class Overview:
 
     def pipelines(self) -> Entries:
         """`status --json` for this supervisor's pipelines. Stored fields are absent until read."""
-        fault = self._refresh()
+        troubles = self._refresh()
         entries = {}
         for name, report in self._reports().items():
             entry = self._stored.get(name, {}) | {key: report.get(key) for key in _REPORTED}
-            entry["troubles"] = ({"state": fault} if fault else {}) | report["troubles"]
+            entry["troubles"] = troubles | report["troubles"]
             entry["baseline_interval"] = self._baseline_intervals[name]
             entries[name] = entry
         return entries
@@ -60,8 +60,8 @@ class Overview:
         if self._state:
             threading.Thread(target=self._state.close, daemon=True).start()  # it may hang
 
-    def _refresh(self) -> str | None:
-        """Returns what is wrong with the state database."""
+    def _refresh(self) -> dict[str, str]:
+        """Returns what keeps the stored fields from being read."""
         with self._lock:
             if self._at_rest.is_set() and time.monotonic() - self._answered_at > _FRESH_FOR:
                 self._at_rest.clear()
@@ -70,8 +70,8 @@ class Overview:
         if not self._at_rest.wait(self._asked_at + _LONGEST_WAIT - time.monotonic()):
             waited = time.monotonic() - self._asked_at
             if waited > _HUNG_AFTER:
-                return f"The state database has not answered for {waited:.0f} s."
-        return self._fault
+                return {"state": f"The state database has not answered for {waited:.0f} s."}
+        return self._troubles
 
     def _read(self) -> None:
         try:
@@ -82,12 +82,13 @@ class Overview:
             self._state = state = self._state or State(self._config)
             pipelines = map(self._config.pipeline, self._reports())
             self._stored = {each.name: pipeline_status(each, state) for each in pipelines}
-            self._fault = None
+            self._troubles = {}
+        except AdpipeError as error:
+            self._troubles = {"state": str(error)}
         except Exception as error:
-            fault = redact(str(error)) or repr(error)
-            if fault != self._fault and not isinstance(error, AdpipeError):
-                log.exception("Cannot read the pipelines' status.")
-            self._fault = fault
+            if "status" not in self._troubles:
+                log.exception("Cannot read the status. This is a bug in adpipe or a plugin.")
+            self._troubles = {"status": redact(repr(error))}
         finally:
             self._answered_at = time.monotonic()
             self._at_rest.set()
@@ -113,5 +114,5 @@ def without_row_data(entry: dict[str, Any]) -> dict[str, Any]:
     if "stale" in entry:
         public["stale"] = [{"table": m["table"], "sink": m["sink"]} for m in entry["stale"]]
     if entry.get("baseline"):
-        public["baseline"] = {"created_at": entry["baseline"].get("created_at")}
+        public["baseline"] = {"created_at": entry["baseline"]["created_at"]}
     return public

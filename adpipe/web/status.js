@@ -75,7 +75,6 @@ function condition(entry) {
 
 function figures(entry, throughput, now) {
   const ago = (moment) => `${duration(now - moment)} ago`;
-  const created = entry.baseline?.created_at;
   const stale = entry.stale && new Set(entry.stale.map((mark) => mark.table)).size;
   const shown = [
     ["Lag", entry.lag, duration],
@@ -84,7 +83,7 @@ function figures(entry, throughput, now) {
     ["Dead letters", entry.dead_letters, whole, "warn"],
     ["Stale tables", stale, whole, "warn"],
     ["Restarts", entry.restarts, whole],
-    ["Baseline", typeof created === "string" ? Date.parse(created) / 1000 : created, ago],
+    ["Baseline", entry.baseline?.created_at, ago],
   ];
   return html("dl", {}, shown.map(([label, value, format, tone]) =>
     html("div", {},
