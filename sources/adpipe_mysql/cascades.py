@@ -22,6 +22,7 @@ class ForeignKeys:
         self._captures = captures
         self._listed = set(listed)
         self._outdated = set(keys) - self._listed
+        self._by_parent: dict[str, list[Cascade]] = {}
         keys |= self._listed
         self._index()
 
@@ -45,8 +46,10 @@ class ForeignKeys:
             guessed = unnamed if not named and len(own) == 1 and "_ibfk_" in name else set()
             self._keys -= named | twins | guessed
         self._keys |= set(effects.foreign_keys)
+        linked = {name for key in self._keys for name in (key.child, key.parent)}
         for old, new in effects.moves:
-            if old is not None:
+            if old is not None and ".".join(old) in linked:
+                linked.add(".".join(new or old))
                 self._move(".".join(old), new and ".".join(new), effects.foreign_keys)
         self._outdated -= set(effects.foreign_keys)
         return self._index()
@@ -75,8 +78,7 @@ class ForeignKeys:
                 self._keys.add(key._replace(child=child, parent=parent))
 
     def _index(self) -> bool:
-        before = getattr(self, "_by_parent", None)
-        self._by_parent: dict[str, list[Cascade]] = defaultdict(list)
+        before, self._by_parent = self._by_parent, defaultdict(list)
         for key in sorted({*self._keys, *self._listed}, key=str):
             self._by_parent[key.parent].append(key)
         return self._by_parent != before

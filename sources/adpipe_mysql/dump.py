@@ -134,6 +134,8 @@ class Dump:
             return translate(Exception(code, text), self._connection.address)
         if any(words in text for words in ("purged", "not find first log", "not find GTID state")):
             return purged(self._connection, said)
+        if "not in the master's binlog" in text or "has more GTIDs than" in text:
+            return lacks(self._connection, said)
         if "when @@GLOBAL.GTID_MODE" in text:
             return AdpipeError(
                 f"The gtid_mode of {self._connection} was changed while part of its binlog was "
@@ -155,6 +157,15 @@ class Dump:
     def close(self) -> None:
         self._selector.close()
         self._connection.close()
+
+
+def lacks(connection: Connection, detail: str) -> AdpipeError:
+    return AdpipeError(
+        f"{connection} (identity {connection.identity()}) lacks transactions that were already "
+        f"delivered. {detail}",
+        "If it is a replica that is behind, let it catch up and start again. If a failover or a "
+        f"crash lost them, the sinks now hold changes that the source does not. {RESCAN}",
+    )
 
 
 def purged(connection: Connection, detail: str) -> AdpipeError:

@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from adpipe.plugin import AdpipeError
 from adpipe_mysql.connection import Connection
-from adpipe_mysql.dump import RESCAN, purged
-from adpipe_mysql.position import BinlogPosition, file_order, parse_gtids
+from adpipe_mysql.dump import RESCAN, lacks, purged
+from adpipe_mysql.position import BinlogPosition, Gtids, file_order, parse_gtids
 
 
 def log_files(connection: Connection) -> dict[str, int]:
@@ -22,8 +22,8 @@ def resumable(connection: Connection, position: BinlogPosition) -> BinlogPositio
     end = connection.log_end()
     same_server = position.server == connection.identity()
     if whole is not None and seen is not None and connection.has_gtids():
-        if absent := seen.minus(parse_gtids(end.gtid, connection.mariadb)):
-            _refuse_unless_committing(connection, str(absent))
+        if absent := _absent(connection, position, seen):
+            raise lacks(connection, f"They are {absent}.")
         if connection.mariadb:
             gone = connection.value("SELECT BINLOG_GTID_POS(%s, 4)", [next(iter(files))]) or ""
         else:
@@ -49,20 +49,21 @@ def resumable(connection: Connection, position: BinlogPosition) -> BinlogPositio
     return replace(position, gtids=None)
 
 
-def _refuse_unless_committing(connection: Connection, absent: str) -> None:
-    """MySQL logs a transaction before it counts it as executed, so one in flight is no loss."""
+def _absent(connection: Connection, position: BinlogPosition, seen: Gtids) -> str:
+    """Those of the transactions `seen` that the server does not have."""
     if not connection.mariadb:
-        owned = connection.value("SELECT @@global.gtid_owned")
-        pending = parse_gtids(",".join(_without_threads(owned)), False)
-        executed = parse_gtids(connection.value("SELECT @@global.gtid_executed"), False)
-        absent = str(parse_gtids(absent, False).minus(pending).minus(executed))
-    if absent:
-        raise AdpipeError(
-            f"{connection} (identity {connection.identity()}) lacks transactions that were "
-            f"already delivered: {absent}.",
-            "If it is a replica that is behind, let it catch up and start again. If a failover "
-            f"or a crash lost them, the sinks now hold changes that the source does not. {RESCAN}",
-        )
+        # A transaction is logged before it counts as executed. Until then it is owned.
+        owned = _without_threads(connection.value("SELECT @@global.gtid_owned"))
+        executed = connection.value("SELECT @@global.gtid_executed")
+        return str(seen.minus(parse_gtids(",".join([executed, *owned]), False)))
+    state = connection.value("SELECT @@global.gtid_binlog_state").split(",")
+    if position.within:
+        # The dump asks only for what is before it, and another server may have used its number.
+        stem = position.within.rpartition("-")[0] + "-"
+        own = parse_gtids(",".join(gtid for gtid in state if gtid.startswith(stem)), True)
+        if parse_gtids(position.within, True).minus(own):
+            return position.within
+    return str(seen.minus(parse_gtids(connection.log_end().gtid, True)))
 
 
 def _without_threads(owned: str) -> list[str]:

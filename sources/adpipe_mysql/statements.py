@@ -49,6 +49,7 @@ class Effects:
     strict: bool
     #: "truncate" or "schema", for each table in the statement's order.
     notices: list[tuple[str, TableName]] = field(default_factory=list)
+    altered: set[TableName] = field(default_factory=set)
     stale: list[Stale] = field(default_factory=list)
     #: In order: (None, new) for a table made, (old, None) for one dropped, else a rename.
     moves: list[tuple[TableName | None, TableName | None]] = field(default_factory=list)
@@ -63,7 +64,8 @@ class Effects:
     begins: bool = False
 
     def alter(self, table: TableName, reason: str | None = None, vanished: bool = False) -> None:
-        if ("schema", table) not in self.notices:
+        if table not in self.altered:
+            self.altered.add(table)
             self.notices.append(("schema", table))
         if reason:
             self.stale.append(Stale(".".join(table), reason, vanished))
@@ -99,7 +101,7 @@ def effects(
     except NotUnderstood:
         found.understood = False
         for table in Words(tokens(text, sql_mode), database, lower).tables():
-            if table in known and ("schema", table) not in found.notices:
+            if table in known and table not in found.altered:
                 found.alter(table, "a statement that adpipe does not understand names it", True)
     return found
 

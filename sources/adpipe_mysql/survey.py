@@ -97,7 +97,9 @@ class Survey:
         return nothing.found
 
     def _now(self) -> BinlogPosition:
-        file, offset, gtids = self._connection.log_end()
+        # In this order, so that a barrier at the offset covers all that the GTIDs leave unread.
+        gtids = self._connection.log_end().gtid
+        file, offset, _ = self._connection.log_end()
         known = (
             str(parse_gtids(gtids, self._blank.mariadb)) if self._connection.has_gtids() else None
         )

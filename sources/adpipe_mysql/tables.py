@@ -23,11 +23,13 @@ from adpipe_mysql.statements import Effects, effects
 
 log = logging.getLogger("adpipe.mysql")
 
-#: Plans are dropped, to be made again, once their table maps take this many bytes.
-_CACHE_BYTES = 4 << 20
+#: Plans are dropped, to be made again, when they take a few times this much memory.
+_CACHE_BYTES = 12 << 20
 # Behind MySQL's functional indexes, and MariaDB's unique indexes on long values.
 _HIDDEN = re.compile(r"!hidden!.*![0-9]+![0-9]+", re.DOTALL)
 _HIDDEN_IN_MARIADB = re.compile(r"DB_ROW_HASH_[0-9]+")
+# MariaDB logs a sequence as a table of one row. These are the names of its first columns.
+_SEQUENCE = b"\x15next_not_cached_value\x0dminimum_value\x0dmaximum_value"
 _STATEMENT_FORMAT = "a session logged its changes as statements (binlog_format is not ROW there)"
 
 
@@ -109,11 +111,10 @@ class LiveTables:
         self._defined = self._defined or bool(found.notices)
         if self._foreign_keys.follow(found):
             self._drop_plans()
-        for op, name in found.notices:
-            if op == "schema":  # on MariaDB a type can change and leave the table map as it was
-                self._shapes.pop(name, None)
-                for table_map in self._planned.pop(name, ()):
-                    del self.plans[table_map]
+        for name in found.altered:  # on MariaDB a type can change and leave the table map as it was
+            self._shapes.pop(name, None)
+            for table_map in self._planned.pop(name, ()):
+                del self.plans[table_map]
         # One mark a table: the last reason, which in a swap is the telling one.
         vanished = {mark.table for mark in stale if mark.vanished}
         marks = {mark.table: mark._replace(vanished=mark.table in vanished) for mark in stale}
@@ -165,8 +166,10 @@ class LiveTables:
 
     def _plan(self, database: str, short_name: str, shape: bytes) -> Plan | None:
         name, table = (database, short_name), f"{database}.{short_name}"
-        self._meet(name)
-        wanted = self._wants(name)
+        sequence = self._connection.mariadb and _SEQUENCE in shape
+        if not sequence:
+            self._meet(name)
+        wanted = self._wants(name) and not sequence
         try:
             layout = self._layouts.get((shape, wanted)) or self._layout(name, shape, wanted)
         except tablemap.UnknownType as error:

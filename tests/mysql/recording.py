@@ -18,9 +18,9 @@ from adpipe_mysql.vault import StoredVault, spool
 from tests.mysql.streaming import source_of
 
 _COLUMNS = (
-    "id INT PRIMARY KEY, d DECIMAL(30,9), p DECIMAL(5,2), f FLOAT, b BIT(9), y YEAR, dt DATETIME(3),"
-    " ts TIMESTAMP(6) NULL, t TIME(2), day DATE, c CHAR(3) CHARSET latin1, x BINARY(2), v TEXT,"
-    " e ENUM('a'), s SET('a', 'b'), j JSON, g POINT"
+    "id INT PRIMARY KEY, d DECIMAL(30,9), p DECIMAL(5,2), f FLOAT, b BIT(9), y YEAR,"
+    " dt DATETIME(3), ts TIMESTAMP(6) NULL, t TIME(2), day DATE, c CHAR(3) CHARSET latin1,"
+    " x BINARY(2), v TEXT, e ENUM('a'), s SET('a', 'b'), j JSON, g POINT"
 )
 _VALUES = (
     "-1.5, 2.25, 0.1, 3, 2020, NOW(3), NOW(6), '-1:2:3.4', CURDATE(), 'é', 'x', 'text', 'a', 'a,b',"

@@ -92,7 +92,7 @@ def test_an_address_that_moves_to_a_replica_that_is_behind(pair, name):
         wait_until(lambda: count(replica, name) == 0)
         replica.execute("STOP REPLICA")
         primary.execute("INSERT INTO t VALUES (1, 0), (2, 0)", database=name)
-        first = drain(driver)[1]
+        _, first, second = drain(driver)
         driver.checkpoint = first.position
 
         proxy.point_at(replica.port)
@@ -100,6 +100,14 @@ def test_an_address_that_moves_to_a_replica_that_is_behind(pair, name):
             drain(driver)
         assert first.transaction in caught.value.problem
 
+        # Nor will a transaction of its own do, which on MariaDB takes the same number.
+        replica.execute(f"CREATE DATABASE {name}_own")
+        for position in (first.position, second.position):
+            driver.checkpoint = position
+            with pytest.raises(AdpipeError, match="lacks transactions that were already"):
+                drain(driver)
+
+        driver.checkpoint = first.position
         replica.execute("START REPLICA")
         wait_until(lambda: count(replica, name) == 2)
         assert changes(drain(driver)) == [("write", 2, 0)]

@@ -114,7 +114,8 @@ def test_a_reader_stalled_past_the_write_timeout(mysql, name, monkeypatch):
 def test_a_log_written_without_full_metadata(each_server, name):
     driver = source_of(each_server, name, tables=[f"{name}.t"])
     each_server.execute(
-        TABLE, "CREATE TABLE other (v TEXT, e ENUM('a'))", "SET GLOBAL binlog_row_metadata = MINIMAL",
+        TABLE, "CREATE TABLE other (v TEXT, e ENUM('a'))",
+        "SET GLOBAL binlog_row_metadata = MINIMAL",
         "INSERT INTO other VALUES ('x', 'a')", "SET GLOBAL binlog_row_metadata = FULL",
         "INSERT INTO t VALUES (1)", "SET GLOBAL binlog_row_metadata = MINIMAL",
         "INSERT INTO t VALUES (2)", "SET GLOBAL binlog_row_metadata = FULL",
@@ -129,21 +130,22 @@ def test_a_log_written_without_full_metadata(each_server, name):
     assert changes(drain(driver, {"gtid": past})) == [("write", 3)]
 
 
-def test_a_restart_and_a_crash(own, name):
+# A clean shutdown waits some ten seconds for its readers.
+@pytest.mark.parametrize("end", ["kill", pytest.param("restart", marks=pytest.mark.versions)])
+def test_a_server_restart(own, name, end):
     driver = source_of(own, name)
     own.execute(TABLE, database=name)
-    for key, end in enumerate([own.restart, own.kill]):
-        with driver.open():
-            driver.drain()
-            own.execute(f"INSERT INTO t VALUES ({key})", database=name)
-            before = driver.checkpoint
-            end()
-            with pytest.raises(Unavailable):
-                read_on(driver)
-        own.start()
-        own.execute(f"INSERT INTO t VALUES ({key + 10})", database=name)
-        driver.checkpoint = before
-        assert changes(drain(driver)) == [("write", key), ("write", key + 10)]
+    with driver.open():
+        driver.drain()
+        own.execute("INSERT INTO t VALUES (1)", database=name)
+        before = driver.checkpoint
+        getattr(own, end)()
+        with pytest.raises(Unavailable):
+            read_on(driver)
+    own.start()
+    own.execute("INSERT INTO t VALUES (2)", database=name)
+    driver.checkpoint = before
+    assert changes(drain(driver)) == [("write", 1), ("write", 2)]
 
 
 def test_a_damaged_file(own, name):

@@ -1,8 +1,10 @@
 """Framing: only what was committed, each change once, from any position."""
 
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
 
+import pymysql
 import pytest
 
 from adpipe.testing import servers
@@ -138,7 +140,7 @@ def test_rollbacks_beside_a_table_that_cannot_roll_back(request, fixture, name, 
     events = logged(server, name, TABLES[0], MYISAM, *ROLLBACKS[kind])
     assert replayed(events) == selected(server, name)
     assert not stale(events)
-    if kind == "to a savepoint":
+    if (fixture, kind) == ("mariadb", "to a savepoint"):  # MySQL cuts such rows from its log
         logs = server.query(f"SHOW BINLOG EVENTS IN '{events[0].origin.source['file']}'")
         assert any("ROLLBACK TO" in row["Info"] for row in logs)
 
@@ -160,6 +162,15 @@ def test_prepared_rows_outlast_a_restart_and_the_log_that_held_them(each_server,
     assert sorted(changes(events)) == [("write", key, 0) for key in range(10, 3010)]
     assert "prepared" not in driver.checkpoint
     assert not list(driver.store.items(b"xa/"))
+
+
+def test_an_xa_transaction_that_changes_nothing(server, name):
+    driver = source_of(server, name)
+    server.execute(*TABLES, *xa("'idle'", "SELECT * FROM t"), "XA COMMIT 'idle'", database=name)
+    server.execute(*xa("'idle'", "UPDATE t SET v = 1"), database=name)
+    with suppress(pymysql.Error):  # MariaDB has rolled it back by itself
+        server.execute("XA COMMIT 'idle'")
+    assert [event.op for event in drain(driver)] == ["schema", "schema"]
 
 
 def test_an_xid_used_again_ahead_of_the_checkpoint(server, name):

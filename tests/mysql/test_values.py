@@ -101,9 +101,9 @@ def test_every_character_of_every_character_set(each_server, name):
                 [tuple(lengths)],
             )
         cursor.execute("INSERT INTO text (ucs2) VALUES (X'0041D83DDE42D8000042')")
-        converted = ", ".join(f"CAST(CONVERT(`{c}` USING utf8mb4) AS BINARY)" for c in sets)
-        cursor.execute(f"SELECT {converted} FROM text ORDER BY id")
-        expected = cursor.fetchall()
+    with each_server.connect(name, use_unicode=False) as connection, connection.cursor() as cursor:
+        cursor.execute("SELECT * FROM text ORDER BY id")
+        expected = [row[1:] for row in cursor]
 
     rows = [event.row for event in drain(driver) if event.op == "write"]
 
@@ -199,11 +199,8 @@ def test_long_names_wide_tables_and_hidden_columns(each_server, name):
     if isinstance(each_server, servers.MariaDB):
         statements += ["CREATE TABLE h (id INT PRIMARY KEY, j TEXT, z CHAR(1), UNIQUE (j))"]
     else:
-        index = (
-            "KEY ((CAST(j AS UNSIGNED ARRAY))), KEY ((CAST(j AS CHAR(9) ARRAY))), KEY ((id + 1))"
-        )
+        index = "KEY ((CAST(j AS UNSIGNED ARRAY))), KEY ((CAST(j->'$.s' AS CHAR(9) ARRAY)))"
         statements += [f"CREATE TABLE h (id INT PRIMARY KEY, j JSON, z CHAR(1), {index})"]
-        statements[-1] = statements[-1].replace("CAST(j AS CHAR", "CAST(j->'$.s' AS CHAR")
     statements += [
         "ALTER TABLE h ADD later INT",
         "INSERT INTO h VALUES (1, '[1, 2]', 'z', 5), (2, NULL, 'y', 6)",
@@ -262,6 +259,14 @@ def test_mariadb_old_time_formats(mariadb, name):
         drain(driver)
 
 
+def test_mariadb_sequences_are_not_tables(mariadb, name):
+    events = logged(
+        mariadb, name, "CREATE SEQUENCE s NOCACHE", "CREATE TABLE t (id INT PRIMARY KEY)",
+        "INSERT INTO t VALUES (NEXTVAL(s)), (NEXTVAL(s))", "DROP SEQUENCE s",
+    )  # fmt: skip
+    assert_faithful(mariadb, name, events)
+
+
 def test_mariadb_system_versioned_tables_are_refused(mariadb, name):
     with pytest.raises(AdpipeError, match="system-versioned"):
         logged(
@@ -285,8 +290,10 @@ def test_agrees_with_mysql_replication(mysql, name):
             (
                 rng.randint(-128, 127), rng.getrandbits(16), -rng.getrandbits(23),
                 -rng.getrandbits(63), Decimal(rng.getrandbits(80)).scaleb(-12), rng.randbytes(260),
-                timedelta(microseconds=rng.getrandbits(41)), date.fromordinal(rng.randint(1, 10**6)),
-                datetime.fromtimestamp(rng.getrandbits(32)), rng.randint(1901, 2155),
+                timedelta(microseconds=rng.getrandbits(41)),
+                date.fromordinal(rng.randint(1, 10**6)),
+                datetime.fromtimestamp(rng.getrandbits(32)),
+                rng.randint(1901, 2155),
             )
             for _ in range(100)
         ]  # fmt: skip
