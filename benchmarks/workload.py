@@ -27,7 +27,10 @@ CREATE TABLE ads (
   updated_at TIMESTAMP(3) NOT NULL
 ) CHARACTER SET utf8mb4
 """
-WORDS = "red fast cheap garden café shoes phone 北京 river sale winter cotton lamp tea".split()
+WORDS = [
+    "red", "fast", "cheap", "garden", "café", "shoes", "phone", "北京", "river", "sale", "winter",
+    "cotton", "lamp", "tea",
+]  # fmt: skip
 EPOCH = dt.datetime(2024, 1, 1)
 
 

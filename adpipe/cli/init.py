@@ -1,32 +1,11 @@
 import shlex
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import click
 
-from adpipe.cli.shared import say, source_at
+from adpipe.cli.shared import say, source_at, source_option, with_options
 
 _FILES_LISTED = 12
-
-#: Passes `options`, for `with_options`.
-source_option = click.option(
-    "-o", "--option", "options", multiple=True, metavar="KEY=VALUE",
-    help="Another key of the source, such as 'password=${MYSQL_PASSWORD}' or tls.ca=ca.pem.",
-)  # fmt: skip
-
-
-def with_options(source: dict[str, Any], options: Iterable[str]) -> dict[str, Any]:
-    for option in options:
-        name, has_value, value = option.partition("=")
-        *parents, key = name.split(".")
-        section = source
-        for parent in parents:
-            section = section.setdefault(parent, {}) if isinstance(section, dict) else section
-        if not has_value or not isinstance(section, dict):
-            raise click.UsageError("Write each option as KEY=VALUE, or as SECTION.KEY=VALUE.")
-        section[key] = value
-    return source
 
 
 @click.command()

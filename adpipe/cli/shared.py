@@ -1,6 +1,6 @@
 """What commands have in common, the plugins' commands too."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,6 +97,26 @@ def source_at(url: str) -> dict[str, Any]:
         if scheme == name or scheme in registry.load_entry_point("sources", name).schemes:
             return {"type": name, "url": url}
     raise ConfigError(f"No installed source reads {scheme}://.", registry.suggestion(scheme, names))
+
+
+#: Passes `options`, for `with_options`.
+source_option = click.option(
+    "-o", "--option", "options", multiple=True, metavar="KEY=VALUE",
+    help="Another key of the source, such as 'password=${MYSQL_PASSWORD}' or tls.ca=ca.pem.",
+)  # fmt: skip
+
+
+def with_options(source: dict[str, Any], options: Iterable[str]) -> dict[str, Any]:
+    for option in options:
+        name, has_value, value = option.partition("=")
+        *parents, key = name.split(".")
+        section = source
+        for parent in parents:
+            section = section.setdefault(parent, {}) if isinstance(section, dict) else section
+        if not has_value or not isinstance(section, dict):
+            raise click.UsageError("Write each option as KEY=VALUE, or as SECTION.KEY=VALUE.")
+        section[key] = value
+    return source
 
 
 def place_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from adpipe.cli.shared import chosen_place, place_options, source_at
+from adpipe.cli.shared import chosen_place, place_options, source_at, source_option, with_options
 from adpipe.errors import ConfigError
 from adpipe.processes import on_signal
 
@@ -21,14 +21,7 @@ from adpipe.processes import on_signal
 @place_options
 @click.option("--until-idle", is_flag=True, help="Print what the source holds now, then exit.")
 @click.option("--format", "wire_format", default="adpipe", help="adpipe, maxwell or debezium.")
-@click.option(
-    "-o",
-    "--option",
-    "options",
-    multiple=True,
-    metavar="KEY=VALUE",
-    help="Another key of the source, such as 'password=${MYSQL_PASSWORD}' or tls.ca=ca.pem.",
-)
+@source_option
 def tail(
     url: str,
     tables: tuple[str, ...],
@@ -43,12 +36,7 @@ def tail(
     from adpipe.engine.session import Goal
 
     source = source_at(url) | {"start": chosen_place(**place), "tables": list(tables) or None}
-    for option in options:
-        *parents, key = option.partition("=")[0].split(".")
-        section: dict[str, Any] = source
-        for parent in parents:
-            section = section.setdefault(parent, {})
-        section[key] = option.partition("=")[2]
+    source = with_options(source, options)
     sinks = {"out": {"type": "jsonl", "path": "-", "format": wire_format}}
     # A name of its own, since a server tells its readers apart by it.
     pipelines = {f"tail-{uuid.uuid4().hex[:6]}": {"source": source, "sinks": sinks}}

@@ -81,7 +81,9 @@ def _explain(path: Path, text: bytes, error: yaml.MarkedYAMLError) -> ConfigErro
             return ConfigError(f"{where}: this is a Markdown code fence.", "Remove the ``` lines.")
         if _NEEDS_QUOTES.search(re.sub(r"\"[^\"]*\"|'[^']*'| #.*", "x", line)):
             return ConfigError(f"{where}: a *, !, &, %, @ or {{ here is YAML syntax.", _QUOTE_IT)
-    problem = re.sub(r" '(?!<[a-z ]+>')[^']{3,}'", "", ", ".join(filter(None, (error.context, error.problem))))
+    problem = re.sub(
+        r" '(?!<[a-z ]+>')[^']{3,}'", "", ", ".join(filter(None, (error.context, error.problem)))
+    )
     begun = f" (begun on line {numbers[-1] + 1})" if len(set(numbers)) > 1 else ""
     return ConfigError(
         f"{path}:{numbers[0] + 1}: this is not valid YAML: {problem}{begun}.",

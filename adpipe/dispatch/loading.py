@@ -66,7 +66,12 @@ def _specs(
     found = _find(settings.use, folder, files)
     classes = _classes_in(found) if isinstance(found, ModuleType) else [found]
     if not classes or not all(map(_is_handler, classes)):
-        raise ConfigError(f"`{settings.use}` gives no subclass of adpipe.Handler.")
+        origin = "".join(
+            f" from {registry.package_of(point)}"
+            for point in registry.entry_points("handlers")
+            if point.name == settings.use
+        )
+        raise ConfigError(f"`{settings.use}`{origin} gives no subclass of adpipe.Handler.")
     for cls in classes:
         check_methods(cls)
     return [

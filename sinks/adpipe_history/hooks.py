@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from adpipe.hooks import hookimpl
+from adpipe.plugin import hookimpl
 
 if TYPE_CHECKING:
     import click

@@ -140,9 +140,8 @@ class Shaper:
         try:
             type.store(value)
         except Unfit as error:
-            cure = (
-                f'choose another type for it, as in `columns: {{"{self._topic}.{column}": json}}`'
-            )
+            wider = "json" if type.kind == "text" else "text"
+            cure = f'give it another type with `columns: {{"{self._topic}.{column}": {wider}}}`'
             reason = f"the value of `{column}` {error}"
             raise Unfit(reason if type.length else f"{reason}; {cure}") from None
 

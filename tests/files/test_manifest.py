@@ -160,10 +160,14 @@ def test_a_newer_manifest_is_refused(polled):
         driver.open()
 
 
-def test_directories_stay_watched_after_moves_that_race(root, follow, tmp_path):
+def test_directories_stay_watched_after_moves_that_race(root, follow):
+    for number in range(100):
+        (root / str(number)).mkdir()
     driver = follow(settle="20ms").open()
-    Operations(root, tmp_path / "outside", 4).run(600)
-    events = driver.drain()
+    for number in range(100):  # by the time `new` is to be watched, its path is another
+        (root / f"{number}/new").mkdir()
+        (root / str(number)).rename(root / f"{number} moved")
+    events = driver.drain() + driver.drain()  # past the sweeps that the moves cause
     for directory, _, _ in os.walk(root):
         write(root / directory / "probe")
     assert replayed(events + driver.drain()) == listing(root)

@@ -98,7 +98,7 @@ def test_zero_dates_and_nul_are_kept_or_refused_by_name(store, send, copied):
     reasons = send([put(columns, **row) for row in rows])
     if store.dialect == "postgresql":
         assert [reason.split("`")[1] for reason in reasons] == ["day", "at", "note"]
-        assert 'columns: {"t.day": json}' in reasons[0]
+        assert 'columns: {"t.day": text}' in reasons[0]
         assert same(copied(), [rows[0], rows[4]])
         cure = {"t.note": "json", "t.day": "text", "*.at": "text"}
         reasons = send([put(columns, **row) for row in rows[1:]], columns=cure)
