@@ -46,6 +46,8 @@ class SinkContext:
     timeline: str = ""
     #: Seconds after which another process may take over from one that has frozen.
     lease: float = 15.0
+    #: What a rejection leads to: "stop" or "dead_letter".
+    on_error: str = "stop"
     #: The longest time between scheduled baselines in seconds, if there is a schedule.
     baseline_interval: float | None = None
 

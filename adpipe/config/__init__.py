@@ -47,10 +47,8 @@ class PipelineConfig(PipelineSettings, frozen=True, kw_only=True):
             )
         plugin = self.sinks[name]
         interval = self.baseline.interval if self.baseline else None
-        sink: Sink[Any] = plugin.cls(
-            plugin.settings,
-            SinkContext(self.name, name, lease=self.lease, baseline_interval=interval, **context),
-        )
+        context |= {"lease": self.lease, "on_error": self.on_error, "baseline_interval": interval}
+        sink: Sink[Any] = plugin.cls(plugin.settings, SinkContext(self.name, name, **context))
         return sink
 
 

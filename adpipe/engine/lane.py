@@ -25,7 +25,6 @@ from adpipe.retry import Outage, backoff
 from adpipe.sink import Receipt, Rejection, Sink
 from adpipe.state.lease import Lease
 
-_MOST_IN_ONE_WRITE = 2500
 _STALLED_AFTER = 10.0
 
 log = logging.getLogger(__name__)
@@ -188,8 +187,9 @@ class Lane:
         """Write all that has queued up in one go: batches grow only while the sink is busy."""
         parcels: list[Parcel] = []
         messages: list[Message] = []
+        most = self._pipeline.max_in_flight // 2  # the other half is made ready meanwhile
         while self._queue and isinstance(parcel := self._queue[0], Parcel):
-            if messages and len(messages) + len(parcel.messages) > _MOST_IN_ONE_WRITE:
+            if messages and len(messages) + len(parcel.messages) > most:
                 break
             self._queue.popleft()
             parcels.append(parcel)
