@@ -1,5 +1,6 @@
 """A TCP proxy between two loopback ports, for making a connection misbehave."""
 
+import math
 import socket
 import threading
 from contextlib import suppress
@@ -21,6 +22,8 @@ class Proxy:
         self.port = free_port()
         self.accepted = 0
         self._flowing = {"requests": threading.Event(), "replies": threading.Event()}
+        #: A stall holds the connections up to this number.
+        self._last_stalled = math.inf
         self._lock = threading.Lock()
         self._sockets: set[socket.socket] = set()
         self._listener: socket.socket | None = None
@@ -31,8 +34,9 @@ class Proxy:
         account, at, _ = parts.netloc.rpartition("@")
         return parts._replace(netloc=f"{account}{at}{_HOST}:{self.port}").geturl()
 
-    def stall(self, *, only_replies: bool = False) -> None:
-        """Hold all bytes, or only the server's, and keep connections open."""
+    def stall(self, *, only_replies: bool = False, only_open: bool = False) -> None:
+        """Hold all bytes, or only the server's. With `only_open`, new connections are spared."""
+        self._last_stalled = self.accepted if only_open else math.inf
         self._flowing["replies"].clear()
         if not only_replies:
             self._flowing["requests"].clear()
@@ -92,22 +96,27 @@ class Proxy:
                 continue
             with self._lock:
                 self._sockets |= {client, server}
-            threading.Thread(target=self._serve, args=[client, server], daemon=True).start()
+            connection = [client, server, self.accepted]
+            threading.Thread(target=self._serve, args=connection, daemon=True).start()
 
-    def _serve(self, client: socket.socket, server: socket.socket) -> None:
-        replies = threading.Thread(target=self._copy, args=[server, client, "replies"], daemon=True)
+    def _serve(self, client: socket.socket, server: socket.socket, number: int) -> None:
+        back = [server, client, "replies", number]
+        replies = threading.Thread(target=self._copy, args=back, daemon=True)
         replies.start()
-        self._copy(client, server, "requests")
+        self._copy(client, server, "requests", number)
         replies.join()
         with self._lock, client, server:
             self._sockets -= {client, server}
 
-    def _copy(self, source: socket.socket, sink: socket.socket, direction: str) -> None:
+    def _copy(
+        self, source: socket.socket, sink: socket.socket, direction: str, number: int
+    ) -> None:
         with suppress(OSError):
             sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while True:
                 block = source.recv(65536)
-                self._flowing[direction].wait()
+                if number <= self._last_stalled:
+                    self._flowing[direction].wait()
                 if not block:
                     break
                 sink.sendall(block)

@@ -14,7 +14,8 @@ from tests.chaos.run import run
 
 def tell(timing):
     seconds = f"shown in {timing.shown:4.1f} s, recovered in {timing.recovered:4.1f} s"
-    print(f"{time.strftime('%X')} {timing.fault:<48} {seconds}", flush=True)
+    missed = f", HIDDEN at {timing.missed} looks" if timing.missed else ""
+    print(f"{time.strftime('%X')} {timing.fault:<48} {seconds}{missed}", flush=True)
 
 
 def spread(seconds):

@@ -34,11 +34,10 @@ def _unanswered(node):
     return node.get("/readyz", timeout=1)[0] is None
 
 
-def _await_takeover(rig, chance):
-    """Some holders wake as their successor starts, and some once it is delivering."""
+def _await_takeover(rig, delivering):
     successor = rig.standby
     wait_until(lambda: not successor.is_in("standby"), PATIENCE, "a takeover")
-    if chance.random() < 0.25:
+    if delivering:
         before = successor.metrics()("events_total") or 0
         successor.wait_for("events_total", lambda count: count > before)
 
@@ -60,7 +59,7 @@ def kill_supervisor(rig, chance):
 def freeze_child(rig, chance):
     child = rig.holder.signal_child(signal.SIGSTOP)
     yield _troubled(rig, "process")
-    _await_takeover(rig, chance)
+    _await_takeover(rig, delivering=chance.random() < 0.25)
     with suppress(psutil.NoSuchProcess):  # its supervisor kills it in the end
         child.resume()
 
@@ -70,9 +69,21 @@ def freeze_machine(rig, chance):
     rig.holder.process.send_signal(signal.SIGSTOP)
     child = rig.holder.signal_child(signal.SIGSTOP)
     yield partial(_unanswered, rig.holder)
-    _await_takeover(rig, chance)
+    _await_takeover(rig, delivering=chance.random() < 0.25)
     child.resume()
     rig.holder.process.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def delay_writes(rig, chance):
+    """A frozen holder's last messages are let go once its successor has delivered newer ones."""
+    rig.proxies["sink"].stall(only_open=True)
+    yield partial(_lagging, rig)
+    child = rig.holder.signal_child(signal.SIGSTOP)
+    _await_takeover(rig, delivering=True)
+    rig.proxies["sink"].resume()
+    with suppress(psutil.NoSuchProcess):
+        child.resume()
 
 
 @contextmanager
@@ -121,12 +132,16 @@ def unwritable_state(rig, chance):
     rig.set_state_read_only(False)
 
 
+#: The others last until they are undone.
+MENDED_BY_THE_SUPERVISOR = (kill_child, freeze_child)
+
 #: Each fault, and its weight: those that take long are rarer.
 FAULTS = {
     "SIGKILL of the child": (kill_child, 8),
     "SIGKILL of the supervisor": (kill_supervisor, 5),
     "SIGSTOP of the child, past the lease": (freeze_child, 3),
     "SIGSTOP of child and supervisor, past the lease": (freeze_machine, 3),
+    "SIGSTOP, with messages delayed past the takeover": (delay_writes, 2),
     "MySQL crash": (crash_mysql, 2),
     "RabbitMQ crash": (crash_rabbitmq, 1),
     "RabbitMQ memory alarm": (memory_alarm, 2),

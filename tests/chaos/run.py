@@ -5,8 +5,8 @@ import time
 from typing import NamedTuple
 
 from adpipe.testing import canonical, replay, wait_until
-from tests.chaos.faults import FAULTS, schedule
-from tests.chaos.rig import Rig
+from tests.chaos.faults import FAULTS, MENDED_BY_THE_SUPERVISOR, schedule
+from tests.chaos.rig import LEASE, Rig
 
 _TIME_TO_SHOW = 30
 
@@ -17,6 +17,8 @@ class Timing(NamedTuple):
     shown: float
     #: Seconds from its end until both supervisors were ready, with a lag under a second.
     recovered: float
+    #: Looks at which all seemed well, though it had shown and still lasted.
+    missed: int
 
 
 class Outcome(NamedTuple):
@@ -37,18 +39,31 @@ def run(folder, faults, seed, tell=lambda timing: None):
         _check(messages, rig.writes)
     for log in folder.glob("*/*.log"):
         assert "Traceback" not in log.read_text(), f"There is a traceback in {log}"
+    hidden = {timing.fault for timing in timings if timing.missed}
+    assert not hidden, f"These did not show for as long as they lasted: {hidden}"
     return Outcome(timings, len(rig.writes.changes), len(messages))
 
 
 def _inflict(name, rig, chance):
     rig.writes.wait_for_more(chance.randint(1, 20))
-    with FAULTS[name][0](rig, chance) as symptom:
+    fault, _ = FAULTS[name]
+    (seconds,) = chance.choices([0.3, 2 * LEASE + 1], weights=[6, 1])
+    with fault(rig, chance) as symptom:
         began = time.monotonic()
         wait_until(symptom, _TIME_TO_SHOW, f"a sign of the fault: {name}")
         shown = time.monotonic() - began
+        missed = 0 if fault in MENDED_BY_THE_SUPERVISOR else _watch(rig, symptom, seconds)
     ended = time.monotonic()
     rig.settle()
-    return Timing(name, shown, time.monotonic() - ended)
+    return Timing(name, shown, time.monotonic() - ended, missed)
+
+
+def _watch(rig, symptom, seconds):
+    missed, end = 0, time.monotonic() + seconds
+    while time.monotonic() < end:
+        time.sleep(0.1)
+        missed += not symptom() and all(node.ready() for node in rig.nodes)
+    return missed
 
 
 def _check(messages, writes):

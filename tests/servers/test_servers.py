@@ -96,6 +96,8 @@ def test_the_proxy_stalls_cuts_refuses_and_moves():
                 connection.settimeout(0.1)
                 connection.recv(100)
             connection.settimeout(10)
+            proxy.stall(only_open=True)
+            assert ask(proxy.port, b"PING") == b"+PONG\r\n"
             proxy.resume()
             assert connection.recv(100) == b"+OK\r\n"
             proxy.cut()
