@@ -1,5 +1,6 @@
 """The MongoDB source."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from datetime import datetime
@@ -25,6 +26,12 @@ from adpipe_mongo.scanner import MongoScanner
 from adpipe_mongo.settings import SCHEMES, MongoSettings
 from adpipe_mongo.stream import Stream, require_history
 
+# The server builds the result of `$out`, convertToCapped or a rename across databases under a
+# random name, then renames it. Each would leave a topic, and an index or table, behind.
+_WORKING_COLLECTION = re.compile(
+    r"[^.]+\.tmp(\.agg_out\.[0-9a-f-]{36}|[\w-]{5}\.(renameCollection|convertToCapped\..+))"
+)
+
 
 class MongoSource(Source[MongoSettings]):
     Settings = MongoSettings
@@ -33,7 +40,7 @@ class MongoSource(Source[MongoSettings]):
 
     def __init__(self, settings: MongoSettings, context: SourceContext) -> None:
         super().__init__(settings, context)
-        self._stream = Stream(settings, context.captures)
+        self._stream = Stream(settings, self._captures)
 
     def locate(self, start: str | Mapping[str, str]) -> Position:
         named = None if start in ("now", "earliest") else _named(start)
@@ -63,10 +70,10 @@ class MongoSource(Source[MongoSettings]):
         self._stream.close()
 
     def scanner(self) -> MongoScanner:
-        return MongoScanner(self.settings, self.context.captures)
+        return MongoScanner(self.settings, self._captures)
 
     def check(self, position: Position | None) -> Iterable[Finding]:
-        return findings(self.settings, self.context.captures, position)
+        return findings(self.settings, self._captures, position)
 
     def skips(self, current: Position, new: Position) -> bool:
         here, there = positions.cluster_time(current), positions.cluster_time(new)
@@ -75,6 +82,9 @@ class MongoSource(Source[MongoSettings]):
 
     def describe(self, position: Position) -> str:
         return positions.spell(positions.cluster_time(position))
+
+    def _captures(self, table: str) -> bool:
+        return not _WORKING_COLLECTION.fullmatch(table) and self.context.captures(table)
 
 
 def _named(start: str | Mapping[str, str]) -> Position:

@@ -10,6 +10,7 @@ from hashlib import blake2b
 from typing import Any
 
 import msgspec
+from bson import DBRef
 
 from adpipe import Event
 from adpipe.plugin import Batch, Place, Position, Row, Table, encode, overwritten
@@ -94,13 +95,14 @@ class Translator:
         assert table
         operation, key = change["operationType"], {"_id": change["documentKey"]["_id"]}
         if operation == "insert":
-            return [("write", table, key, change["fullDocument"], None)]
-        old, current = change.get("fullDocumentBeforeChange"), change.get(CURRENT)
+            return [("write", table, key, _row(change["fullDocument"]), None)]
+        before, current = change.get("fullDocumentBeforeChange"), change.get(CURRENT)
+        old = None if before is None else _row(before)
         if operation == "delete":
             delete: _Parts = ("delete", table, key, old or key.copy(), None)
             return [delete, ("write", table, key, current, None)] if current else [delete]
         if CURRENT not in change:
-            return [("update", table, key, change["fullDocument"], old)]
+            return [("update", table, key, _row(change["fullDocument"]), old)]
         if current:
             return [("update", table, key, current, None)]
         if "\ufffd" in repr(key):
@@ -135,3 +137,10 @@ class Translator:
             table = table_of(*names)
             self._tables[names] = table if self._captures(table.name) else None
         return self._tables[names]
+
+
+def _row(document: Row | DBRef) -> Row:
+    """The driver takes any nested document with the fields `$ref` and `$id` for a reference."""
+    if isinstance(document, DBRef):
+        return {"_id": document._id} | document.as_doc()
+    return document

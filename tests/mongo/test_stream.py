@@ -95,6 +95,32 @@ def test_drops_and_renames_and_the_stream_goes_on(db, follow, name, scope):
         assert outline(driver.open().drain()) == expected[first_again:]
 
 
+def test_the_servers_working_collections_are_not_captured(db, follow, name):
+    db.a.insert_one({})
+    db.client[f"{name}_other"].b.insert_one({})
+    driver = follow().open()
+    db.a.aggregate([{"$out": "report"}])
+    db.command("convertToCapped", "a", size=4096)
+    db.client.admin.command("renameCollection", f"{name}_other.b", to=f"{name}.b")
+    db["tmp.mine"].insert_one({})
+    events = driver.drain()
+
+    stale = [("stale", "report"), ("stale", "a"), ("stale", "b")]
+    assert outline(events) == [*stale, ("write", "tmp.mine")]
+
+
+def test_a_document_that_looks_like_a_reference_is_still_a_row(db, follow):
+    ads = db.create_collection("ads", **IMAGES)
+    driver = follow().open()
+    document = {"_id": 1, "$ref": "users", "$id": 5, "n": 1}
+    ads.insert_one(document)
+    ads.update_one({}, {"$inc": {"n": 1}})
+    write, update = driver.drain()
+
+    assert (write.row, update.old, update.changed) == (document, document, {"n"})
+    assert driver.scan(ads.full_name) == [update.row]
+
+
 def test_transactions_are_whole_and_can_be_resumed_inside(db, follow):
     db.create_collection("ads")
     db.create_collection("other")
