@@ -30,7 +30,7 @@ def findings(settings: FilesSettings, context: SourceContext) -> Iterator[Findin
                     count += 1
                     large += stamp.size > settings.max_size
                     folder.try_opening(path)
-        yield Finding("ok", f"The folder {settings.root} has {count:,} files to follow.")
+        yield Finding("ok", f"Files to follow in {settings.root}: {count:,}.")
         for trouble in troubles[:_MOST_LISTED]:
             yield Finding("warning", trouble, "Mend its permissions or name, or `exclude` it.")
         if large and settings.content != "none":
