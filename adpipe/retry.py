@@ -5,10 +5,12 @@ import random
 import threading
 import time
 from collections.abc import Callable
-
-import tenacity
+from typing import TYPE_CHECKING
 
 from adpipe.errors import AdpipeError, Unavailable
+
+if TYPE_CHECKING:
+    import tenacity  # slow to import, and every command loads this module
 
 LONGEST_WAIT = 10.0
 _REMINDER_INTERVAL = 60.0
@@ -18,6 +20,8 @@ log = logging.getLogger(__name__)
 
 def backoff(failures: int, first: float = 0.1, longest: float = LONGEST_WAIT) -> float:
     """Seconds to wait after this many failures in a row."""
+    import tenacity
+
     state = tenacity.RetryCallState(tenacity.Retrying(), None, (), {})
     state.attempt_number = failures
     return tenacity.wait_exponential(first, max(first, longest))(state) * random.uniform(1, 1.2)
@@ -29,12 +33,14 @@ def retrying(
     first_wait: float = 0.1,
     on: Callable[[BaseException], bool] = lambda error: isinstance(error, Unavailable),
     stop: threading.Event | None = None,
-) -> tenacity.Retrying:
+) -> "tenacity.Retrying":
     """Call it with a function: `retrying(attempts=5)(send, batch)`.
 
     The last error is raised once `attempts` are used up or `stop` is set. An error whose
     `retry_after` attribute is a number of seconds is waited for at least that long.
     """
+    import tenacity
+
     stop = stop or threading.Event()
 
     def wait(state: tenacity.RetryCallState) -> float:

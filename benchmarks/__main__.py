@@ -3,7 +3,6 @@
 import importlib
 import pkgutil
 import sys
-from pathlib import Path
 
 import benchmarks
 from benchmarks import harness
@@ -19,5 +18,4 @@ for name, module in found.items():
     if hasattr(module, "main"):
         print(f"\n== {name}", flush=True)
         module.main()
-Path("build").mkdir(exist_ok=True)
-harness.save(Path("build/benchmarks.json"))
+        harness.save(harness.RESULTS)

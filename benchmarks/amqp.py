@@ -17,8 +17,6 @@ from itertools import cycle, islice
 
 import pika
 import pymysql
-from pymysqlreplication import BinLogStreamReader
-from pymysqlreplication.row_event import DeleteRowsEvent, UpdateRowsEvent, WriteRowsEvent
 
 from adpipe.testing import Project
 from adpipe.testing.servers import MySQL, RabbitMQ
@@ -96,15 +94,7 @@ def bare_publisher(broker: RabbitMQ, bodies: list[bytes], count: int) -> float:
 
 def textbook_loop(broker: RabbitMQ, log: Log, count: int) -> float:
     """mysql-replication, then for each change a confirmed publish and an SQLite commit."""
-    reader = BinLogStreamReader(
-        {"host": log.server.host, "port": log.server.port, "user": "root"},
-        server_id=4_000_004,
-        log_file=log.file,
-        log_pos=log.offset,
-        resume_stream=True,
-        only_events=[WriteRowsEvent, UpdateRowsEvent, DeleteRowsEvent],
-        enable_logging=False,
-    )
+    reader = log.library_reader()
     with (
         closing(reader),
         scratch() as folder,

@@ -11,6 +11,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
+from pymysqlreplication import BinLogStreamReader
+from pymysqlreplication.row_event import DeleteRowsEvent, UpdateRowsEvent, WriteRowsEvent
 
 from adpipe.testing import Project
 from adpipe.testing.servers import MySQL
@@ -18,6 +20,7 @@ from benchmarks import workload
 
 #: BENCH_SCALE=0.1 makes a quick, rough run.
 SCALE = float(os.environ.get("BENCH_SCALE", 1))
+RESULTS = Path("build/benchmarks.json")
 
 HANDLER = """
 import adpipe
@@ -72,6 +75,18 @@ class Log:
     def source(self, **keys: Any) -> dict[str, Any]:
         start = {"file": self.file, "offset": self.offset}
         return {"type": "mysql", "url": self.server.url, "start": start, **keys}
+
+    def library_reader(self) -> BinLogStreamReader:
+        """mysql-replication's reader of the row events here."""
+        return BinLogStreamReader(
+            {"host": self.server.host, "port": self.server.port, "user": "root"},
+            server_id=4_000_002,
+            log_file=self.file,
+            log_pos=self.offset,
+            resume_stream=True,
+            only_events=[WriteRowsEvent, UpdateRowsEvent, DeleteRowsEvent],
+            enable_logging=False,
+        )
 
 
 def write_log(server: MySQL, database: str, changes: int, per_transaction: int) -> Log:
@@ -128,4 +143,8 @@ def run_to_jsonl(log: Log, expected: int | None = None, **source: Any) -> Run:
 
 
 def save(path: Path) -> None:
-    path.write_text(json.dumps(results, indent=1) + "\n")
+    """Keeps the earlier figures of benchmarks that were not run this time."""
+    earlier = json.loads(path.read_text()) if path.exists() else []
+    latest = {result["name"]: result for result in (*earlier, *results)}
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps(list(latest.values()), indent=1) + "\n")

@@ -8,9 +8,6 @@ import struct
 import time
 from itertools import islice
 
-from pymysqlreplication import BinLogStreamReader
-from pymysqlreplication.row_event import DeleteRowsEvent, UpdateRowsEvent, WriteRowsEvent
-
 from adpipe.testing import Project
 from adpipe.testing.servers import MySQL
 from benchmarks import debezium
@@ -22,16 +19,7 @@ _RUNS = 3
 
 def mysql_replication(log: Log, changes: int) -> float:
     """Changes a second that the library decodes, over the start of the log."""
-    server = log.server
-    reader = BinLogStreamReader(
-        {"host": server.host, "port": server.port, "user": "root"},
-        server_id=4_000_002,
-        log_file=log.file,
-        log_pos=log.offset,
-        resume_stream=True,
-        only_events=[WriteRowsEvent, UpdateRowsEvent, DeleteRowsEvent],
-        enable_logging=False,
-    )
+    reader = log.library_reader()
     rows = (row for event in reader for row in event.rows)
     next(rows)
     began = time.perf_counter()

@@ -40,6 +40,7 @@ def command() -> click.Group:
         """Change data capture: from MySQL, MongoDB or files, through your handlers, to sinks."""
 
     for subcommand in (*plugin_commands(), *_BUILT_IN):
+        subcommand.short_help = subcommand.get_short_help_str(limit=200)  # wrapped, not cut
         adpipe.add_command(subcommand)
     return adpipe
 

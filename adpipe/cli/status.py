@@ -85,7 +85,7 @@ def _brief(value: Any) -> str:
 
 @click.group()
 def stale() -> None:
-    """Stale marks. `status` lists them, each with its cure."""
+    """Clear the marks on stale tables, which `status` lists."""
 
 
 @stale.command()

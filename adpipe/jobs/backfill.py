@@ -46,7 +46,7 @@ def _send_tables(control: Control, patterns: list[str], sinks: list[str] | None)
             tables = tables[1:]
         control.save(progress | {"tables": tables, "after": after, "rows": progress["rows"] + rows})
         yield control.throttle.delay(rows)
-    log.info("Sent %d scanned rows.", progress["rows"])
+    log.info("The scan is done. Rows sent: %d.", progress["rows"])
     return {"rows": progress["rows"], "left_out": progress["left_out"]}
 
 
