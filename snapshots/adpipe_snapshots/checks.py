@@ -4,9 +4,9 @@ import time
 from collections.abc import Iterator
 
 from adpipe.plugin import AdpipeError, Finding
-from adpipe.runtime import PipelineConfig
-from adpipe_snapshots.manifest import TAKE_ANOTHER
-from adpipe_snapshots.records import settings_of, shelf_of
+from adpipe.runtime import PipelineConfig, State
+from adpipe_snapshots.manifest import TAKE_ANOTHER, Manifest
+from adpipe_snapshots.records import Records, settings_of, shelf_of
 from adpipe_snapshots.workers import hire
 
 
@@ -29,6 +29,7 @@ def findings(pipeline: PipelineConfig, offline: bool) -> Iterator[Finding]:
 
 def _check_shelf(pipeline: PipelineConfig) -> Iterator[Finding]:
     shelf = shelf_of(pipeline)
+    shelf.storage.check_writable()
     if (latest := shelf.latest()) is None:
         yield Finding("ok", f"Baselines go to {shelf.where}; there is none yet.")
         return
@@ -39,6 +40,13 @@ def _check_shelf(pipeline: PipelineConfig) -> Iterator[Finding]:
     age, interval = time.time() - manifest.created_at.timestamp(), settings_of(pipeline).interval
     if why := shelf.why_superseded(manifest):
         yield Finding("warning", f"The baseline {latest.id} is superseded, as {why}.", TAKE_ANOTHER)
+    elif not _is_known(pipeline, manifest):
+        yield Finding(
+            "warning",
+            f"The state database does not know the baseline {latest.id}. If the state was lost, "
+            "the changes since the baseline have a gap.",
+            TAKE_ANOTHER,
+        )
     elif interval and age > 2 * interval:
         yield Finding(
             "warning",
@@ -47,6 +55,11 @@ def _check_shelf(pipeline: PipelineConfig) -> Iterator[Finding]:
         )
     else:
         yield Finding("ok", f"The latest baseline is {latest.id}, of {manifest.rows:,} rows.")
+
+
+def _is_known(pipeline: PipelineConfig, manifest: Manifest) -> bool:
+    with State(pipeline) as state:
+        return Records(state, pipeline.name).last_anchor() >= manifest.seq
 
 
 def _check_cluster(pipeline: PipelineConfig) -> Iterator[Finding]:

@@ -18,8 +18,8 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from adpipe.plugin import AdpipeError, Position, Table, Unavailable, retrying
-from adpipe.runtime import Config, Dispatcher, PipelineConfig, State, run_job
+from adpipe.plugin import AdpipeError, Cursor, Position, Table, Unavailable, retrying
+from adpipe.runtime import Config, Dispatcher, PipelineConfig, State, Throttle, run_job
 from adpipe_snapshots.anchor import tell_folder
 from adpipe_snapshots.chunk import Obsolete, Order
 from adpipe_snapshots.manifest import Damaged, Manifest, new_id
@@ -38,6 +38,9 @@ from adpipe_snapshots.shelf import Baseline, read_part
 from adpipe_snapshots.workers import Worker, hire
 
 Show = Callable[[int, int | None], None]
+
+#: Finding the cuts between chunks passes over every row too, but sends none of them.
+_SPLIT_SPEEDUP = 10
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +137,7 @@ class _Taker:
         return None
 
     def take(self, show: Show, restart: bool, any_handlers: bool = False) -> Manifest:
-        self.shelf.ids()  # a store that cannot be reached fails before anything is begun
+        retrying(attempts=self._settings.chunk_attempts)(self.shelf.storage.check_writable)
         with hire(self._settings) as workers:
             plan = None if restart else self._resumable()
             plan = plan or self._begin(any_handlers)
@@ -144,11 +147,17 @@ class _Taker:
             except (Obsolete, Damaged):
                 self._records.forget_work()
                 raise
+            except (AdpipeError, KeyboardInterrupt):
+                log.warning("The next `adpipe baseline create` resumes the baseline %s.", plan.id)
+                raise
+        self._prune()
+        return manifest
+
+    def _prune(self) -> None:
         try:
             self.shelf.prune(self._settings.keep, self._fence)
         except AdpipeError as error:
             log.warning("Old baselines are left for next time. %s", error)
-        return manifest
 
     def _resumable(self) -> Plan | None:
         if (plan := self._records.plan()) is None:
@@ -169,10 +178,8 @@ class _Taker:
         return None
 
     def _begin(self, any_handlers: bool) -> Plan:
-        earlier = self._records.plan()
         self._records.forget_work()
-        if earlier and self.shelf.storage.read(f"{earlier.id}/manifest.json") is None:
-            self.shelf.storage.remove_folder(earlier.id)
+        self._prune()  # or the remains of attempts that keep failing would fill the store
         baseline = new_id()
         arguments = {"id": baseline, "handlers": self._versions}
         answer = run_job(self._config, self._pipeline.name, "anchor baseline", arguments)
@@ -193,9 +200,14 @@ class _Taker:
     def _plan(self, baseline: str, anchor: Anchor) -> tuple[Plan, list[Task]]:
         tables, left_out = self.dispatcher.snapshot_tables()
         scanner, tasks = self.dispatcher.reader.scanner, list[Task]()
+        rate, rows = self._pipeline.source.settings.scan.rows_per_second, self._settings.chunk_rows
+        throttle = Throttle(rate and rate * _SPLIT_SPEEDUP)
         for table in tables:
-            cuts = [None, *scanner.split(table.name, self._settings.chunk_rows), None]
-            for after, until in itertools.pairwise(cuts):
+            cuts: list[Cursor | None] = [None]
+            for cut in scanner.split(table.name, rows):
+                cuts.append(cut)
+                time.sleep(throttle.delay(rows))
+            for after, until in itertools.pairwise([*cuts, None]):
                 tasks.append(Task(len(tasks), table.name, table.key, after, until))
         names = [table.name for table in tables]
         estimate = sum(scanner.estimate(name) or 0 for name in names)

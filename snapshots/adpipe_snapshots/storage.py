@@ -1,7 +1,9 @@
 """Whole files under one local folder or object-store prefix. A write is atomic and durable."""
 
+import os
 import posixpath
 import shutil
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -46,6 +48,18 @@ class Storage:
             _make_folder(path.parent)
             with durable_file(path) as file:
                 file.write(content)
+
+    def check_writable(self) -> None:
+        """Raise unless a write would work. It makes no folder, which would be the caller's own."""
+        if not self._local:
+            self.write(name := f".{uuid.uuid4().hex}.tmp", b"")
+            self.remove(name)
+            return
+        with self._explained("write to", ""):
+            root = Path(self._root)
+            nearest = next(folder for folder in (root, *root.parents) if folder.exists())
+            if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+                raise PermissionError(f"{nearest} is not a folder that this user can write to.")
 
     def sizes(self, folder: str = "") -> dict[str, int]:
         """What is directly in `folder`, by name."""

@@ -1,6 +1,7 @@
 """Where chunks are scanned: in local processes, or on a Dask cluster."""
 
 import concurrent.futures
+import logging
 import multiprocessing
 import os
 import signal
@@ -9,8 +10,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from types import SimpleNamespace
 from typing import Any
 
 from adpipe.plugin import AdpipeError, needs_extra
@@ -61,7 +64,8 @@ class _Local(Worker):
             context = multiprocessing.get_context("spawn")  # this process has threads
             ours, theirs = context.Pipe()
             with theirs:
-                started = context.Process(target=_serve, args=(theirs, os.getpid()))
+                level = logging.getLogger().level
+                started = context.Process(target=_serve, args=(theirs, os.getpid(), level))
                 started.start()
             self._child = started, ours
         process, pipe = self._child
@@ -71,14 +75,18 @@ class _Local(Worker):
             try:
                 if unsent:
                     pipe.send(unsent.pop())
-                outcome: Task | AdpipeError | None
+                outcome: Task | AdpipeError | logging.LogRecord | None
                 outcome = pipe.recv() if pipe.poll(_POLL_INTERVAL) else None
             except (EOFError, OSError):
                 process.join(1)
                 raise AdpipeError(
                     f"The worker that scanned {task.table} ended with status {process.exitcode}."
                 ) from None
-            return outcome
+            if not isinstance(outcome, logging.LogRecord):
+                return outcome
+            if (logger := logging.getLogger(outcome.name)).isEnabledFor(outcome.levelno):
+                logger.handle(outcome)
+            return None
 
         return wait
 
@@ -90,12 +98,22 @@ class _Local(Worker):
             pipe.close()
 
 
-def _serve(pipe: Connection, parent: int) -> None:
+def _serve(pipe: Connection, parent: int, log_level: int) -> None:
     die_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent hears it too, and ends this
     os.dup2(2, 1)  # what a handler prints must not mix with the command's JSON
+    sending = threading.Lock()
+
+    def send(item: object) -> None:
+        with sending:
+            pipe.send(item)
+
+    # The parent writes the log, in its format and without its secrets.
+    queue: Any = SimpleNamespace(put_nowait=send)
+    logging.root.handlers = [QueueHandler(queue)]
+    logging.root.setLevel(log_level)
     while True:
-        pipe.send(take_turn(*pipe.recv()))
+        send(take_turn(*pipe.recv()))
 
 
 class _Remote(Worker):

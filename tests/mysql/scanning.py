@@ -1,13 +1,16 @@
 """What the tests of scans share."""
 
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 
 import pytest
 
 from adpipe.plugin import SourceContext
+from adpipe.testing.servers import MariaDB
 from adpipe_mysql.scanner import MySQLScanner
 from adpipe_mysql.settings import MySQLSettings
 
+IMPATIENT = {"timeout": 0.4, "heartbeat": 0.1}
 OTHER_VERSIONS = [pytest.param(v, marks=pytest.mark.versions) for v in ("mysql_8_0", "mysql_9_6")]
 
 
@@ -44,3 +47,21 @@ def rows_read(server):
     counters = ("Handler_read_next", "Handler_read_prev", "Handler_read_rnd_next")
     found = server.query("SHOW GLOBAL STATUS WHERE Variable_name IN %s", [counters])
     return sum(int(row["Value"]) for row in found)
+
+
+@contextmanager
+def held_commit(server, statement):
+    """Inside, the statement is on its way to being logged, and it does not commit."""
+    semi = "rpl_semi_sync_master" if isinstance(server, MariaDB) else "rpl_semi_sync_source"
+    if not server.query(f"SHOW VARIABLES LIKE '{semi}_enabled'"):
+        server.execute(f"INSTALL PLUGIN {semi} SONAME 'semisync_source.so'")
+    server.execute(
+        f"SET GLOBAL {semi}_timeout = 60000, GLOBAL {semi}_wait_point = AFTER_SYNC",
+        f"SET GLOBAL {semi}_enabled = ON",
+    )
+    with ThreadPoolExecutor() as pool:
+        pool.submit(server.execute, statement)
+        try:
+            yield
+        finally:
+            server.execute(f"SET GLOBAL {semi}_enabled = OFF")

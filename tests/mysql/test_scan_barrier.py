@@ -4,7 +4,6 @@ Semi-synchronous replication with no replica holds a commit at just that point.
 """
 
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
 
 import pytest
 
@@ -15,29 +14,10 @@ from adpipe.testing.proxy import Proxy
 from adpipe.testing.servers import MariaDB, MySQL
 from adpipe_mysql import doctor
 from adpipe_mysql.settings import MySQLSettings
-from tests.mysql.scanning import OTHER_VERSIONS, scanned, scanner_of
+from tests.mysql.scanning import IMPATIENT, OTHER_VERSIONS, held_commit, scanned, scanner_of
 from tests.mysql.streaming import drain, source_of
 
-IMPATIENT = {"timeout": 0.4, "heartbeat": 0.1}
 TABLE = "CREATE TABLE t (id INT PRIMARY KEY)"
-
-
-@contextmanager
-def held_commit(server, statement):
-    """Inside, the statement is on its way to being logged, and it does not commit."""
-    semi = "rpl_semi_sync_master" if isinstance(server, MariaDB) else "rpl_semi_sync_source"
-    if not server.query(f"SHOW VARIABLES LIKE '{semi}_enabled'"):
-        server.execute(f"INSTALL PLUGIN {semi} SONAME 'semisync_source.so'")
-    server.execute(
-        f"SET GLOBAL {semi}_timeout = 60000, GLOBAL {semi}_wait_point = AFTER_SYNC",
-        f"SET GLOBAL {semi}_enabled = ON",
-    )
-    with ThreadPoolExecutor() as pool:
-        pool.submit(server.execute, statement)
-        try:
-            yield
-        finally:
-            server.execute(f"SET GLOBAL {semi}_enabled = OFF")
 
 
 def ids(scanner, database):
