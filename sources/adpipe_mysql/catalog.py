@@ -145,6 +145,10 @@ class Catalog:
         )
         return sorted(rows)
 
+    def views(self) -> set[TableName]:
+        listed = "SELECT table_schema, table_name FROM information_schema.tables"
+        return set(self._connection.query(f"{listed} WHERE table_type = 'VIEW'"))
+
     def captured(self, captures: Callable[[str], bool]) -> list[Shape]:
         return self.shapes([name for name in self.names() if captures(".".join(name))])
 

@@ -75,8 +75,8 @@ class Dump:
         with connection.translating():
             connection.raw._execute_command(command, body)
 
-    def receive(self, timeout: float) -> bytes:
-        """What has arrived, waiting up to `timeout` seconds if nothing has."""
+    def receive(self, timeout: float) -> memoryview:
+        """What has arrived, or arrives within `timeout` seconds. The next call overwrites it."""
         self._stall = max(self._stall, time.monotonic() - self._asked)
         size = self._fill()
         if not size and timeout > 0 and self._selector.select(timeout):
@@ -90,7 +90,7 @@ class Dump:
                 f"{self._settings.timeout:g} s, so the connection counts as lost.",
                 "If this recurs, look for a firewall or proxy that drops connections silently.",
             )
-        return bytes(self._buffer[:size])
+        return self._buffer[:size]
 
     def _fill(self) -> int:
         size = 0

@@ -19,7 +19,6 @@ def resumable(connection: Connection, position: BinlogPosition) -> BinlogPositio
         kind = "MariaDB" if position.mariadb else "MySQL"
         raise AdpipeError(f"The position is in the log of a {kind}, not of {connection}.", RESCAN)
     files, whole, seen = log_files(connection), position.whole(), position.seen()
-    end = connection.log_end()
     same_server = position.server == connection.identity()
     if whole is not None and seen is not None and connection.has_gtids():
         if absent := _absent(connection, position, seen):
@@ -30,6 +29,8 @@ def resumable(connection: Connection, position: BinlogPosition) -> BinlogPositio
             gone = connection.value("SELECT @@gtid_purged")
         if lost := parse_gtids(gone, connection.mariadb).minus(whole):
             raise purged(connection, f"Gone are the transactions {lost}.")
+        if same_server:  # it gives the GTIDs that it has lost to other transactions
+            _require_reach(connection, position, files)
         return position
     if not same_server:
         raise AdpipeError(
@@ -38,15 +39,21 @@ def resumable(connection: Connection, position: BinlogPosition) -> BinlogPositio
             "position means nothing on another server.",
             f"Point `url` at that server again, and turn on gtid_mode for failover. Or: {RESCAN}",
         )
-    if file_order(position.file, position.offset) > file_order(end.file, end.offset):
-        raise AdpipeError(
-            f"The binlog of {connection} ends at {end.file}:{end.offset}, before the position "
-            f"{position}: it was reset, or lost its end in a crash.",
-            RESCAN,
-        )
+    _require_reach(connection, position, files)
     if position.file not in files:
         raise purged(connection, f"It no longer has {position.file}.")
     return replace(position, gtids=None)
+
+
+def _require_reach(connection: Connection, position: BinlogPosition, files: dict[str, int]) -> None:
+    file = position.file if position.file in files else next(reversed(files))
+    needed = position.offset + 1 if position.done else position.offset
+    if file_order(position.file, needed) > file_order(file, files[file]):
+        raise AdpipeError(
+            f"The binlog of {connection} ends at {file}:{files[file]}, before the position "
+            f"{position}: it was reset, or lost its end in a crash.",
+            RESCAN,
+        )
 
 
 def _absent(connection: Connection, position: BinlogPosition, seen: Gtids) -> str:

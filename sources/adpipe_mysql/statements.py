@@ -47,6 +47,8 @@ class Effects:
     before: Callable[[TableName], Table | None]
     #: The server would have refused the statement rather than cut a value to fit.
     strict: bool
+    #: It used a temporary table, which hides any other of its name.
+    temporary: bool
     #: "truncate" or "schema", for each table in the statement's order.
     notices: list[tuple[str, TableName]] = field(default_factory=list)
     altered: set[TableName] = field(default_factory=set)
@@ -58,6 +60,10 @@ class Effects:
     dropped_keys: list[tuple[str, str]] = field(default_factory=list)
     #: Tables whose rows the statement itself changed, and whether it only added some.
     written: list[tuple[TableName, bool]] = field(default_factory=list)
+    #: Whatever it may have written to, be it a table or a view.
+    targets: set[TableName] = field(default_factory=set)
+    #: Tables in which another unique index may now stand in for a missing primary key.
+    reindexed: set[TableName] = field(default_factory=set)
     #: It may have changed any table.
     anything: bool = False
     understood: bool = True
@@ -67,7 +73,8 @@ class Effects:
         if table not in self.altered:
             self.altered.add(table)
             self.notices.append(("schema", table))
-        if reason:
+        # The tools alter their copy while it is empty, and a mark would outlive it.
+        if reason and not (_SCRATCH.fullmatch(table[1]) and self.before(table) is None):
             self.stale.append(Stale(".".join(table), reason, vanished))
 
     def recolumn(self, table: TableName, column: str, what: str) -> None:
@@ -92,16 +99,16 @@ class Effects:
 
 def effects(
     text: str, database: str, sql_mode: int, lower: bool, known: Collection[TableName],
-    before: Callable[[TableName], Table | None] = lambda table: None,
+    before: Callable[[TableName], Table | None] = lambda table: None, temporary: bool = False,
 ) -> Effects:  # fmt: skip
     """`known` are the tables that exist; `lower` is whether the server folds their names."""
-    found = Effects(before, bool(sql_mode & _STRICT))
+    found = Effects(before, bool(sql_mode & _STRICT), temporary)
     try:
         _statement(Words(tokens(text, sql_mode), database, lower), found, known)
     except NotUnderstood:
         found.understood = False
         for table in Words(tokens(text, sql_mode), database, lower).tables():
-            if table in known and table not in found.altered:
+            if table in known:
                 found.alter(table, "a statement that adpipe does not understand names it", True)
     return found
 
@@ -115,15 +122,20 @@ def _statement(words: Words, found: Effects, known: Collection[TableName]) -> No
         _definition(verb, words, found, known)
     elif verb == "TRUNCATE":
         words.skip("TABLE")
-        found.notices.append(("truncate", words.table()))
+        if found.temporary:
+            reason = "a temporary table of its name seems to have been truncated"
+            found.stale.append(Stale(".".join(words.table()), reason, True))
+        else:
+            found.notices.append(("truncate", words.table()))
     elif verb in ("INSERT", "REPLACE", "LOAD"):
         if verb == "LOAD":
             words.find("INTO TABLE")
         words.skip_all("LOW_PRIORITY", "DELAYED", "HIGH_PRIORITY", "IGNORE", "INTO")
-        table = words.table()
+        found.targets.add(table := words.table())
         found.written.append((table, verb == "INSERT" and not words.find("ON DUPLICATE")))
     elif verb in ("UPDATE", "DELETE", "WITH"):
         named = dict.fromkeys(words.until("SET", "WHERE").tables())
+        found.targets.update(named)
         found.written += [(table, False) for table in named if table in known]
     elif verb in ("SELECT", "DO", "CALL"):  # logged only if a routine changed something
         found.anything = True
@@ -137,7 +149,10 @@ def _definition(verb: str, words: Words, found: Effects, known: Collection[Table
         words.skip("IF EXISTS")
         drops_key = verb == "DROP" and words.name().upper() == "PRIMARY"
         words.find("ON")
-        found.alter(words.table(), "its primary key changed" if drops_key else None, True)
+        table = words.table()
+        found.alter(table, "its primary key changed" if drops_key else None, True)
+        if verb == "DROP" or "UNIQUE" in options:
+            found.reindexed.add(table)
     elif (verb == "DROP" or "OR REPLACE" in options) and words.skip("DATABASE", "SCHEMA"):
         words.skip("IF EXISTS")
         database = words.folded(words.name())
@@ -183,7 +198,12 @@ def _alter(words: Words, found: Effects, ignores: bool) -> None:
         words.next()
     renamed = None
     for clause in words.clauses():
-        if clause.skip(*_HARMLESS_PARTITIONING, "ORDER BY"):
+        if verb := clause.skip(*_HARMLESS_PARTITIONING, "ORDER BY"):
+            lists = verb == "REORGANIZE PARTITION" and (
+                clause.find("VALUES IN") or words.find("VALUES IN")
+            )
+            if lists:
+                found.alter(table, "rows that its new list partitions leave out were dropped", True)
             break  # any commas that follow are its own
         if not clause or clause.skip(*_HARMLESS_CLAUSES):
             if any(token.upper() == "BLACKHOLE" for token in clause.texts()):
@@ -218,14 +238,19 @@ def _add(clause: Words, table: TableName, found: Effects) -> None:
     for part in clause.clauses() if clause.skip("(") else [clause]:
         head = part.until("REFERENCES") if part.peek().word not in _CONSTRAINT_STARTS else None
         if head is None:
-            if _foreign_key(part, table, found) == "PRIMARY KEY":
+            kind = _foreign_key(part, table, found)
+            if kind == "PRIMARY KEY":
                 found.alter(table, "its primary key changed", True)
+            elif kind == "UNIQUE":
+                found.reindexed.add(table)
             continue
         column = head.name()
-        filling = head.find("DEFAULT NULL", *_FILLING)
-        if filling == "DEFAULT NULL":
-            filling = head.find(*_FILLING)
-        if filling or column.upper() == "SYSTEM":
+        # Without explicit_defaults_for_timestamp, this type is NOT NULL unless it says otherwise.
+        implied = head.peek().word == "TIMESTAMP"
+        filling = head.find("NULL", "DEFAULT NULL", *_FILLING)
+        while filling in ("NULL", "DEFAULT NULL"):
+            implied, filling = False, head.find("DEFAULT NULL", *_FILLING)
+        if filling or implied or column.upper() == "SYSTEM":
             rekeyed = filling == "KEY" or bool(head.find("KEY"))
             reason = f"the new column {column} has a value in the rows that were there"
             found.alter(table, reason, rekeyed)
@@ -247,6 +272,7 @@ def _redefine(verb: str, clause: Words, table: TableName, found: Effects) -> Non
         found.alter(table, "its primary key changed", True)
     elif not (old and found.strict and not extra and _holds_as_before(old, kind, size)):
         found.recolumn(table, name, "redefined")
+    found.reindexed.add(table)  # only an index without NULLs can stand in
 
 
 def _holds_as_before(old: Column, kind: str, size: str) -> bool:
@@ -270,6 +296,8 @@ def _drop(clause: Words, table: TableName, found: Effects) -> None:
         found.alter(table, "its primary key changed", True)
     elif what in ("FOREIGN KEY", "CONSTRAINT"):
         found.dropped_keys.append((".".join(table), name))
+    if what in ("INDEX", "KEY", "CONSTRAINT"):
+        found.reindexed.add(table)
 
 
 def _foreign_key(clause: Words, table: TableName, found: Effects) -> str:

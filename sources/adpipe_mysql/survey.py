@@ -183,6 +183,8 @@ class Survey:
     def _read(self, file: str, halt: Halt, nothing: _Nothing) -> tuple[BinlogPosition, int]:
         """The position at which `halt` agreed, or else the end; where the last commit ended."""
         start, now = replace(self._blank, file=file, offset=4), self._now()
+        # The log does not tell of the GTIDs that came with a restored dump.
+        purged = "" if start.mariadb else self._connection.value("SELECT @@gtid_purged")
         decoder = Decoder(start, start.server, nothing, nothing, halt)
         with closing(decoder), self._dump(file) as dump:
             while not decoder.halted:
@@ -193,4 +195,6 @@ class Survey:
             found = replace(found, gtids=None)
         elif found.gtids is None and not decoder.halted:
             found = now
+        elif (whole := found.whole()) is not None:
+            found = replace(found, gtids=str(whole.union(parse_gtids(purged, start.mariadb))))
         return found, decoder.committed

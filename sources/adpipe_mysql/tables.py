@@ -62,6 +62,7 @@ class LiveTables:
         self._lower = connection.value("SELECT @@lower_case_table_names") != 0
         self._logs_cascades = self._catalog.logs_cascades()
         self._warned = self._defined = False
+        self._views: set[TableName] | None = None
         self._known = set(self._catalog.names())
         self._captured = Remembered[TableName](store, b"table/1/", TableName, writes)
         self._captured |= {name for name in self._known if self._wants(name)}
@@ -92,13 +93,20 @@ class LiveTables:
     def statement(self, query: Query) -> Outcome:
         text = self._charsets(query.collation).decode(query.text)
         found = effects(
-            text, query.database, query.sql_mode, self._lower, self._known, self._shapes.get
-        )
-        stale = [mark for mark in found.stale if self._captures(mark.table)]
+            text, query.database, query.sql_mode, self._lower, self._known, self._shapes.get,
+            query.temporary,
+        )  # fmt: skip
+        stale = [
+            Stale(".".join(name), "the unique index that serves as its key may have changed", True)
+            for name in sorted(found.reindexed)
+            if self._wants(name) and self._rekeyed(name)
+        ]
+        stale += [mark for mark in found.stale if self._captures(mark.table)]
         stale += self._written(found)
         notices = [
-            Notice(op, self._schema(name, op) if self._wants(name) else None, text)
+            Notice(op, self._schema(name, op), text)
             for op, name in found.notices
+            if self._wants(name)
         ]
         for old, new in found.moves:
             if old is not None:
@@ -137,15 +145,32 @@ class LiveTables:
         if self._wants(name):
             self._captured.add(name)
 
+    def _rekeyed(self, name: TableName) -> bool:
+        """The catalog may be ahead of the log; then the mark comes early."""
+        for now in self._catalog.shapes([name]):
+            if now.primary and now.primary.name == "PRIMARY":
+                return False
+            return name not in self._shapes or self._shapes[name].key != now.table.key
+        return False
+
+    def _names_a_view(self, found: Effects) -> bool:
+        if not found.targets:
+            self._views = None  # the statement may have made one
+            return False
+        if self._views is None:
+            self._views = self._catalog.views()
+        return not self._views.isdisjoint(found.targets)
+
     def _written(self, found: Effects) -> list[Stale]:
-        if (found.written or found.anything) and not self._warned:
+        anything = self._names_a_view(found) or found.anything
+        if (found.written or anything) and not self._warned:
             self._warned = True
             log.warning(
                 "The binlog shows that %s. The tables that such a statement names are marked "
                 "stale; what its triggers change cannot be known.", _STATEMENT_FORMAT,
             )  # fmt: skip
-        if found.anything:
-            return self.everything(f"{_STATEMENT_FORMAT}, and called a stored routine")
+        if anything:
+            return self.everything(f"{_STATEMENT_FORMAT}, through a view or a stored routine")
         marks = []
         for name, only_adds in found.written:
             table = ".".join(name)

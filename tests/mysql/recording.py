@@ -7,7 +7,7 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from adpipe.plugin import Patterns
-from adpipe_mysql.binlog.codes import FORMAT_DESCRIPTION
+from adpipe_mysql.binlog.codes import FORMAT_DESCRIPTION, GTID, MARIADB_GTID
 from adpipe_mysql.binlog.decoder import Decoder
 from adpipe_mysql.binlog.packets import Ended, Packets
 from adpipe_mysql.connection import connect
@@ -77,6 +77,14 @@ class Recording:
                 while decoder.advance(100):
                     events += decoder.take().events
             return events + decoder.take().events
+
+    def decode_instead(self, at, event):
+        """Decode the transaction around `events[at]`, with `event` in its place."""
+        starts = [n for n, each in enumerate(self.events) if each[4] in (GTID, MARIADB_GTID)]
+        first = max([2, *(n for n in starts if n <= at)])
+        end = min([len(self.events), *(n for n in starts if n > at)])
+        events = [*self.events[:at], event, *self.events[at + 1 :]]
+        return self.decode(framed(events[:2] + events[first:end]))
 
     def close(self):
         self._connection.close()

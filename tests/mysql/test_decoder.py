@@ -75,7 +75,7 @@ def test_damage_behind_a_good_checksum_is_a_clear_error_or_none(recording):
             place, width = rng.randrange(len(event)), rng.choice([1, 1, 4])
             event[place : place + width] = rng.choice([b"\xff" * width, rng.randbytes(width)])
         try:
-            recording.decode(framed([*events[:at], bytes(event), *events[at + 1 :]]))
+            recording.decode_instead(at, bytes(event))
         except AdpipeError as error:
             assert error.cure
             errors += 1
@@ -141,6 +141,24 @@ def test_offsets_past_4_gib(recording):
     assert 2**32 < first.position["offset"] < second.position["offset"] < 2**32 + 9000
     resume = BinlogPosition.load(first.position)
     assert [e.id for e in recording.decode(stream, start=resume)] == [second.id]
+
+
+def test_a_large_compressed_transaction_that_is_passed_over_stays_passed(recording):
+    """A resume past 4 GiB reads from the top of the file."""
+    events, start = recording.events, recording.start
+    at, end = place_of(recording, codes.TABLE_MAP), place_of(recording, codes.XID) + 1
+    first = max(n for n in range(at) if events[n][4] in (codes.GTID, codes.MARIADB_GTID))
+
+    def transaction(inner, stated):
+        sized = [e[:9] + struct.pack("<I", len(e)) + e[13:] for e in inner]
+        header = struct.pack("<IBIIIH", 0, codes.PAYLOAD, 1, 0, stated, 0) + b"\2\3\xfc\xff\0\0"
+        return [events[first][:13] + bytes(4) + events[first][17:], header + b"".join(sized)]
+
+    comment = struct.pack("<IBIIIH", 0, 28, 1, 0, 0, 0) + bytes(600_000)
+    large = transaction([comment, events[end - 1]], 700_000 + start.offset)
+    stream = framed([*events[:2], *large, *transaction(events[first + 1 : end], 0)])
+    resumed = recording.decode(stream, start=replace(start, offset=700_000 + start.offset))
+    assert [change[1] for change in changes(resumed)] == [1, 2]
 
 
 def test_a_compressed_transaction_cannot_claim_memory(recording):

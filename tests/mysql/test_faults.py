@@ -1,7 +1,9 @@
 """Each operational fault has its own message, and none loses or skips a change."""
 
+import os
 import threading
 import time
+import uuid
 from contextlib import contextmanager
 
 import pytest
@@ -252,3 +254,36 @@ def test_the_pipeline_stops_on_what_it_cannot_decode(mysql, name, tmp_path):
     with refused("binlog_row_image"):
         project.run()
     assert [message["data"] for message in project.messages()] == [{"id": 1, "v": 1}]
+
+
+def test_transactions_that_a_restored_dump_adds_without_logging_them(mysql, name):
+    driver, gained = source_of(mysql, name), f"{uuid.uuid4()}:1-5"
+    mysql.execute(f"SET GLOBAL gtid_purged = '+{gained}'")
+    with refused(f"Gone are the transactions {gained}"):
+        drain(driver)
+    mysql.execute("FLUSH BINARY LOGS", TABLE, "INSERT INTO t VALUES (1)", database=name)
+    assert changes(drain(driver, "earliest")) == [("write", 1)]
+
+
+def test_gtids_that_are_used_again(name):
+    """The sets agree, but they no longer name the transactions that were delivered."""
+    inserts = [f"INSERT INTO t VALUES ({key})" for key in range(9)]
+    with servers.MySQL() as server:
+        driver = source_of(server, name)
+        server.execute(TABLE, "FLUSH BINARY LOGS", database=name)
+        (synced,) = server.query("SHOW BINARY LOG STATUS")
+        server.execute("INSERT INTO t VALUES (-1)", database=name)
+        drain(driver)
+        delivered = driver.checkpoint
+        # As after a power loss with sync_binlog=0, where InnoDB lost that commit too.
+        server.kill()
+        os.truncate(server.data / synced["File"], synced["Position"])
+        server.start()
+        server.execute(*inserts, database=name)
+        with refused("lost its end in a crash"):
+            drain(driver)
+
+        server.execute("RESET BINARY LOGS AND GTIDS", "TRUNCATE t", *inserts, database=name)
+        driver.checkpoint = delivered
+        with refused("it was reset"):
+            drain(driver)

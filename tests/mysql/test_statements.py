@@ -1,8 +1,13 @@
 """Statements that change rows, or tables, without row events."""
 
+import random
+import re
+from pathlib import Path
+
 import pytest
 
 from adpipe.testing import servers
+from adpipe_mysql import statements
 from adpipe_mysql.statements import effects
 from tests.mysql.streaming import changes, drain, logged, replayed, selected, source_of, stale
 
@@ -18,7 +23,8 @@ KEPT, LOST = False, True  # whether rows may have vanished
         ("alter table t add index (a), drop index b, algorithm=inplace, lock=none", {}),
         ("ALTER TABLE t ALTER c SET DEFAULT 3, ENGINE=InnoDB COMMENT='DROP PARTITION'", {}),
         ("ALTER TABLE t ADD CONSTRAINT c CHECK (a > 0), DROP FOREIGN KEY f", {}),
-        ("ALTER TABLE t REORGANIZE PARTITION a, b INTO (PARTITION c VALUES IN (1))", {}),
+        ("ALTER TABLE t REORGANIZE PARTITION a, b INTO (PARTITION c VALUES IN(1))", {"d.t": LOST}),
+        ("ALTER TABLE t REORGANIZE PARTITION a INTO (PARTITION c VALUES LESS THAN (1))", {}),
         ("ALTER TABLE t PARTITION BY HASH (id) PARTITIONS 4", {}),
         ("ALTER TABLE t ADD c INT DEFAULT 0", {"d.t": KEPT}),
         ("ALTER TABLE t ADD (a INT, b INT NOT NULL)", {"d.t": KEPT}),
@@ -79,6 +85,17 @@ def test_what_goes_stale(statement, expected):
 )
 def test_what_a_statement_writes(statement, tables):
     assert {table for table, _ in effects(statement, "d", 0, False, KNOWN).written} == tables
+
+
+def test_no_statement_makes_it_fail():
+    rng, source = random.Random(1), Path(statements.__file__).read_text()
+    phrases = [*re.findall(r'"([A-Z_ ]+)"', source), *"tu(),.`'9#(),t" * 9]
+    starts = ["ALTER TABLE t", "ALTER TABLE t ADD", "CREATE TABLE t (", "RENAME TABLE", "DROP", ""]
+    for _ in range(3000):
+        text = " ".join([rng.choice(starts), *rng.choices(phrases, k=rng.randrange(9))])
+        found = effects(text, "d", 0, False, KNOWN)
+        if not found.understood and text.startswith("ALTER TABLE t "):
+            assert "d.t" in {mark.table for mark in found.stale}, text
 
 
 def test_spelling_follows_the_sessions_mode():
@@ -142,12 +159,13 @@ def test_an_online_schema_change_streams_on_under_the_real_name(each_server, nam
     """The statements of pt-online-schema-change; cases/ has those of gh-ost."""
     events = logged(
         each_server, name, "CREATE TABLE t (id INT PRIMARY KEY, v INT)",
-        "INSERT INTO t VALUES (1, 1)", "CREATE TABLE _t_new LIKE t", "ALTER TABLE _t_new ADD w INT",
+        "INSERT INTO t VALUES (1, 1)", "CREATE TABLE _t_new LIKE t",
+        "ALTER TABLE _t_new ADD w INT, MODIFY v BIGINT, ADD UNIQUE (w)",
         "CREATE TRIGGER copy AFTER INSERT ON t FOR EACH ROW"
         " REPLACE INTO _t_new (id, v) VALUES (NEW.id, NEW.v)",
         "INSERT INTO t VALUES (2, 2)", "INSERT IGNORE INTO _t_new (id, v) SELECT * FROM t",
         "RENAME TABLE t TO _t_old, _t_new TO t", "DROP TABLE _t_old",
-        "INSERT INTO t VALUES (3, 3, 3)", "UPDATE t SET w = 4",
+        "INSERT INTO t VALUES (3, 3, 3)", "UPDATE t SET w = id",
     )  # fmt: skip
     assert replayed(events) == selected(each_server, name)
     assert stale(events) == {"t": True}
@@ -193,10 +211,10 @@ def family(request, name):
     server.execute(*FAMILY, database=name)
     assert not stale(drain(driver))
 
-    def after(*statements, live=False):
+    def after(*lines, live=False):
         if live:
             driver.open().drain()
-        server.execute(*statements, database=name)
+        server.execute(*lines, database=name)
         with driver:
             return stale(driver.drain() if live else drain(driver))
 
@@ -257,3 +275,75 @@ def test_a_type_change_that_mariadb_does_not_log(mariadb: servers.MariaDB, name)
             "ALTER TABLE t MODIFY v JSON", "INSERT INTO t VALUES ('[2]')", database=name
         )
         assert changes(driver.drain()) == [("write", [2])]
+
+
+def test_reorganizing_a_list_partition_drops_the_rows_that_no_longer_fit(each_server, name):
+    events = logged(
+        each_server, name,
+        "CREATE TABLE t (id INT PRIMARY KEY) PARTITION BY LIST (id) (PARTITION a VALUES IN (1, 2))",
+        "INSERT INTO t VALUES (1), (2)",
+        "ALTER TABLE t REORGANIZE PARTITION a INTO (PARTITION b VALUES IN (1))",
+    )  # fmt: skip
+    assert each_server.query(f"SELECT * FROM {name}.t") == [{"id": 1}]
+    assert stale(events) == {"t": True}
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [("DROP INDEX a", {"t": LOST}), ("DROP INDEX b", {})],
+)
+def test_dropping_the_unique_index_that_served_as_the_key(each_server, name, change, expected):
+    events = logged(
+        each_server, name, "CREATE TABLE t (a INT NOT NULL UNIQUE, b INT NOT NULL UNIQUE)",
+        "INSERT INTO t VALUES (1, 2)", f"ALTER TABLE t {change}", "UPDATE t SET b = 3",
+    )  # fmt: skip
+    assert (events[1].key.keys() != events[-1].key.keys()) == bool(expected)
+    assert stale(events) == expected
+
+
+def test_a_new_timestamp_column_that_fills_itself(each_server, name):
+    events = logged(
+        each_server, name, "CREATE TABLE t (id INT PRIMARY KEY)", "CREATE TABLE u LIKE t",
+        "INSERT INTO t VALUES (1)", "SET explicit_defaults_for_timestamp = OFF",
+        "ALTER TABLE t ADD at TIMESTAMP", "ALTER TABLE u ADD at TIMESTAMP NULL",
+    )  # fmt: skip
+    assert each_server.query(f"SELECT at FROM {name}.t")[0]["at"]
+    assert stale(events) == {"t": KEPT}
+
+
+@pytest.mark.parametrize("statement", ["UPDATE v SET id = 2", "INSERT INTO v VALUES (2)"])
+def test_a_statement_that_writes_through_a_view(each_server, name, statement):
+    events = logged(
+        each_server, name, "CREATE TABLE t (id INT PRIMARY KEY)", "INSERT INTO t VALUES (1)",
+        "CREATE VIEW v AS SELECT * FROM t", "SET binlog_format = 'STATEMENT'", statement,
+    )  # fmt: skip
+    assert stale(events).keys() == {"t"}
+
+
+def test_truncating_a_temporary_table_leaves_its_namesake_alone(each_server, name):
+    events = logged(
+        each_server, name, "CREATE TABLE t (id INT PRIMARY KEY)", "INSERT INTO t VALUES (1)",
+        "SET binlog_format = 'STATEMENT'", "CREATE TEMPORARY TABLE t (id INT)", "TRUNCATE t",
+        "DROP TEMPORARY TABLE t",
+    )  # fmt: skip
+    assert replayed(events) == selected(each_server, name)
+
+
+def test_a_truncate_after_a_temporary_table_was_used(each_server, name):
+    events = logged(
+        each_server, name, "CREATE TABLE t (id INT PRIMARY KEY)", "CREATE TEMPORARY TABLE x LIKE t",
+        "INSERT INTO x VALUES (CONNECTION_ID())", "INSERT INTO t SELECT * FROM x", "TRUNCATE t",
+    )  # fmt: skip
+    assert (events[-1].op, stale(events)) == ("truncate", {})
+
+
+def test_resuming_inside_a_dropped_database(mysql, name):
+    """After a restart, nothing tells that it also held `a`."""
+    driver = source_of(mysql, name, tables=[f"{name}.[bc]"])
+    mysql.execute(*(f"CREATE TABLE {table} (id INT)" for table in "abc"), database=name)
+    with driver.open():
+        driver.drain()
+        mysql.execute(f"DROP DATABASE {name}")
+        b, c = (event for event in driver.drain(confirm=False) if event.op == "schema")
+    driver.checkpoint = b.position
+    assert [(e.id, e.table) for e in drain(driver) if e.op == "schema"] == [(c.id, c.table)]

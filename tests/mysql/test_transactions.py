@@ -77,6 +77,41 @@ def test_ids_and_origins(server, name):
     assert second.position["offset"] == logs[-1]["End_log_pos"]
 
 
+def test_uncaptured_rows_count_however_many_there_are(mysql, name):
+    events = logged(
+        mysql, name, *TABLES, "CREATE TABLE wide (v TEXT)", "INSERT INTO other VALUES (), ()",
+        "BEGIN", f"INSERT INTO wide SELECT REPEAT('x', 5000) FROM {numbers(500)}",
+        "INSERT INTO t VALUES (1, 0)", "COMMIT", tables=[f"{name}.t"],
+    )  # fmt: skip
+    assert events[-1].index == 501
+
+
+@pytest.mark.versions
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("gtid", [False, True], ids=["by offset", "by GTID"])
+def test_a_file_of_over_4_gib(name, gtid):
+    """It takes 9 GB of disk for a moment."""
+    with servers.MySQL(gtid=gtid) as server:
+        driver = source_of(server, name, tables=[f"{name}.t"], timeout="5m")
+        server.execute(
+            TABLES[0], "CREATE TABLE ballast (v LONGBLOB) ENGINE=BLACKHOLE", database=name
+        )
+        drain(driver)
+        ballast = ["INSERT INTO ballast VALUES (REPEAT('x', 1 << 24))"] * 257
+        server.execute(
+            "BEGIN", "INSERT INTO t VALUES (1, 0)", *ballast, "INSERT INTO t VALUES (2, 0), (3, 0)",
+            "COMMIT", "INSERT INTO t VALUES (4, 0)", database=name,
+        )  # fmt: skip
+        events = drain(driver)
+        assert [event.row["id"] for event in events] == [1, 2, 3, 4]
+        files = {row["Log_name"]: row["File_size"] for row in server.query("SHOW BINARY LOGS")}
+        after = events[2].position
+        assert 2**32 < files[after["file"]] - 100 < after["offset"] < files[after["file"]]
+        for index in (1, 2):
+            driver.checkpoint = events[index].position
+            assert [e.id for e in drain(driver)] == [e.id for e in events[index + 1 :]]
+
+
 @pytest.mark.parametrize("compression", ["OFF", "ON"])
 def test_a_large_transaction_leaves_in_parts(each_mysql, name, compression):
     driver = source_of(each_mysql, name)
@@ -123,6 +158,10 @@ ROLLBACKS = {
         "BEGIN", "INSERT INTO t VALUES (1, 0)", "CREATE TEMPORARY TABLE x (i INT)",
         "INSERT INTO loose SELECT id FROM t", "DROP TEMPORARY TABLE x", "ROLLBACK",
     ],
+    "whole, by a trigger's statement": [
+        "CREATE TRIGGER both_kinds AFTER INSERT ON t FOR EACH ROW INSERT INTO loose VALUES (1)",
+        "BEGIN", "INSERT INTO t VALUES (1, 0)", "INSERT INTO t VALUES (2, 0)", "ROLLBACK",
+    ],
     "inside XA": [
         *xa(
             "'s'", "INSERT INTO t VALUES (1, 0)", "SAVEPOINT s", "INSERT INTO t VALUES (2, 0)",
@@ -143,6 +182,13 @@ def test_rollbacks_beside_a_table_that_cannot_roll_back(request, fixture, name, 
     if (fixture, kind) == ("mariadb", "to a savepoint"):  # MySQL cuts such rows from its log
         logs = server.query(f"SHOW BINLOG EVENTS IN '{events[0].origin.source['file']}'")
         assert any("ROLLBACK TO" in row["Info"] for row in logs)
+
+
+@pytest.mark.parametrize("kind", ROLLBACKS)
+def test_rollbacks_beside_an_aria_table(mariadb, name, kind):
+    """Aria has transactions of a kind, yet cannot roll back."""
+    events = logged(mariadb, name, TABLES[0], MYISAM.replace("MyISAM", "Aria"), *ROLLBACKS[kind])
+    assert replayed(events) == selected(mariadb, name)
 
 
 def test_prepared_rows_outlast_a_restart_and_the_log_that_held_them(each_server, name):

@@ -15,6 +15,7 @@ from adpipe_mysql.position import MariaDBGtids, MySQLGtids
 
 #: No server writes a larger event.
 MAX_EVENT: Final = (1 << 30) + (1 << 20)
+_THREAD_SPECIFIC: Final = 4
 
 
 class Query(NamedTuple):
@@ -23,6 +24,8 @@ class Query(NamedTuple):
     #: Of the client that sent `text`.
     collation: int
     sql_mode: int
+    #: It used a temporary table.
+    temporary: bool
 
 
 class Readable(Protocol):
@@ -45,7 +48,8 @@ def query(event: bytes) -> Query:
         else:
             collation = status.number(2) if code == 4 else collation
             break
-    return Query(database, text, collation, sql_mode)
+    temporary = bool(native.little(event, 17, 2) & _THREAD_SPECIFIC)
+    return Query(database, text, collation, sql_mode, temporary)
 
 
 def rotation(event: bytes) -> tuple[str, int]:

@@ -9,7 +9,7 @@ from adpipe_mysql.binlog.rows cimport Plan
 
 cdef int ANONYMOUS_GTID, DELETE_ROWS, FORMAT_DESCRIPTION, GTID, HEADER, HEARTBEAT, MARIADB_GTID
 cdef int QUERY, ROTATE, TABLE_MAP, WRITE_ROWS, XID, _NO_FOREIGN_KEY_CHECKS
-cdef int64_t _STINT, _32_BITS
+cdef int64_t _STINT, _MOST_UNCOUNTED, _32_BITS
 cdef object EPOCH
 
 
@@ -18,7 +18,7 @@ cdef class Decoder:
     cdef object start, tables, vault, halt, unpacker, previous, time, held, decided
     cdef readonly object stretch
     cdef dict plans, mapped
-    cdef list nested
+    cdef list nested, uncounted
     cdef bytes stem_key
     cdef Packets packets
     cdef Outbox outbox
@@ -26,7 +26,7 @@ cdef class Decoder:
     cdef readonly bint halted
     cdef bint resuming, moved, begun
     cdef readonly int64_t boundary, committed
-    cdef int64_t number, offset, event_offset, passed, index, done, micros
+    cdef int64_t number, offset, event_offset, passed, index, done, micros, uncounted_bytes
 
     @cython.locals(event=bytes, stint=int64_t)
     cpdef bint advance(self, int64_t limit) except -1
@@ -39,5 +39,8 @@ cdef class Decoder:
     cdef object _time(self)
     @cython.locals(plan=Plan, change=int, has_extra=bint, compressed=bint, at=int64_t)
     cdef _change(self, bytes event, int kind)
+    @cython.locals(plan=Plan)
+    cdef _count(self)
+    cdef _forget_uncounted(self)
     cdef _commit(self)
     cdef _reset(self)

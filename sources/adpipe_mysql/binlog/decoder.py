@@ -3,15 +3,15 @@
 Invariants:
 - Every event is understood, or decoding stops. After an error nothing more is decoded, and `take`
   still gives the transactions before it.
-- `index` counts a transaction's changes, captured or not, so it does not depend on the config, on
-  how the server cut the rows into events, or on which server is read.
+- `index` counts a transaction's row changes, captured or not, so it does not depend on the config,
+  on how the server cut the rows into events, or on which server is read. A statement counts once
+  for each captured table only: which others a DROP DATABASE took is not known after a restart.
 - A GTID joins the position at its commit. `boundary` is the offset after the last whole
   transaction. It is counted here in 64 bits, as the events' own offsets wrap at 4 GiB.
 - Events inside others (compressed, held, or fetched for an XA commit) come from the `nested`
   iterators one at a time, so memory does not grow with a transaction.
 """
 
-import io
 import itertools
 import uuid
 import zlib
@@ -61,6 +61,7 @@ from adpipe_mysql.position import BinlogPosition, Gtids
 _DAMAGE: Final = (ValueError, LookupError, ArithmeticError, zlib.error, zstandard.ZstdError)
 #: Bytes of log after which `advance` returns, even if none of it was captured.
 _STINT: Final = 8 << 20
+_MOST_UNCOUNTED: Final = 1 << 20
 _NO_FOREIGN_KEY_CHECKS: Final = 2
 _32_BITS: Final = 0xFFFFFFFF
 _UNKNOWN_SAVEPOINT: Final = "a transaction was rolled back to a savepoint that is not in the log"
@@ -103,10 +104,13 @@ class Decoder:
         self.index = self.done = self.micros = 0
         self.time: datetime | None = None
         self.mapped: dict[int, Plan | None] = {}
+        #: Rows events of uncaptured tables. They are counted only if a captured change follows.
+        self.uncounted: list[tuple[Plan, int, bytes, int]] = []
+        self.uncounted_bytes = 0
         self.held: Held | None = None
         self.decided: str | None = None
 
-    def feed(self, block: bytes) -> None:
+    def feed(self, block: bytes | memoryview) -> None:
         self.packets.feed(block)
 
     def advance(self, limit: int) -> bool:
@@ -243,7 +247,7 @@ class Decoder:
         if kind == PAYLOAD:
             if self.nested:
                 raise ValueError("one compressed transaction holds another")
-            file, self.packets.payload = self.packets.payload or io.BytesIO(event), None
+            file = self.packets.claim(event)
             self.nested.append(control.payload_events(file, self.unpacker))
         elif kind == TAGGED_GTID:
             stem, number, micros = control.tagged_gtid(event)
@@ -260,12 +264,7 @@ class Decoder:
         elif kind == MARIADB_GTID_LIST:
             self.previous = control.gtid_list(event)
         elif kind == INCIDENT:
-            if self.origin is None:  # MariaDB gives it no GTID
-                self._continue_with("", b"", 0, forgets=False)
-                self._begin(event, 0, 0)
-            self._mark(self.tables.everything("the server reported changes that it could not log"))
-            if not self.begun:
-                self._commit()
+            self._incident(event)
         elif kind not in WITHOUT_EFFECT:
             raise Unreadable(
                 f"The binlog holds an event of type {kind}, which this version of adpipe does not "
@@ -275,10 +274,19 @@ class Decoder:
         if self.origin is None:
             self.boundary = self.offset
 
+    def _incident(self, event: bytes) -> None:
+        if self.origin is None:  # MariaDB gives it no GTID
+            self._continue_with("", b"", 0, forgets=False)
+            self._begin(event, 0, 0)
+        if not self.halted:
+            self._mark(self.tables.everything("the server reported changes that it could not log"))
+            if not self.begun:
+                self._commit()
+
     def _identify(self, event: bytes, kind: int) -> None:
         """Open the transaction that a GTID event announces."""
         if kind == MARIADB_GTID:
-            number = native.little(event, HEADER, 7)
+            number = native.sint(event, HEADER, 8)
             key = native.cut(event, HEADER + 8, HEADER + 12) + native.cut(event, 5, 9)
             if key != self.stem_key or number != self.number + 1:
                 stem = f"{native.little(key, 0, 4)}-{native.little(key, 4, 4)}-"
@@ -361,6 +369,8 @@ class Decoder:
         plan = self.mapped[table_id]
         if plan is None:
             return
+        if plan.schema is not None or self.uncounted_bytes > _MOST_UNCOUNTED:
+            self._count()
         first = plan.open(change, event, at)
         if compressed:
             event = event[:first] + control.inflate(event[first:])
@@ -368,11 +378,23 @@ class Decoder:
         if plan.cascades and change != 0 and checked:
             self._mark(plan.cascaded(event))
         if plan.schema is None:
-            self.index += plan.count(event)
+            self.uncounted.append((plan, change, event, at))
+            self.uncounted_bytes += len(event)
         else:
             self.outbox.weight += len(event)
             events = self.outbox.events
             self.index = plan.deliver(event, origin, self._time(), self.index, self.done, events)
+
+    def _count(self) -> None:
+        if self.uncounted_bytes:
+            for plan, change, event, at in self.uncounted:
+                plan.open(change, event, at)
+                self.index += plan.count(event)
+            self._forget_uncounted()
+
+    def _forget_uncounted(self) -> None:
+        if self.uncounted_bytes:
+            self.uncounted, self.uncounted_bytes = [], 0
 
     def _query(self, event: bytes) -> None:
         origin, query = self._open(), control.query(event)
@@ -401,9 +423,10 @@ class Decoder:
                 self.held.add(event)
             outcome = self.tables.statement(query)
             self._mark(outcome.stale)
+            self._count()
             for op, schema, statement in outcome.notices:
                 self.index += 1
-                if schema is not None and self.index > self.done:
+                if self.index > self.done:
                     self.outbox.weight += len(statement)
                     self.outbox.events.append(
                         Event(
@@ -476,3 +499,4 @@ class Decoder:
         self.moved = True
         self.index = self.done = 0
         self.mapped.clear()
+        self._forget_uncounted()

@@ -3,7 +3,8 @@
 import io
 from collections.abc import Callable
 from typing import IO, Final
-from zlib import crc32
+
+from zlib_ng.zlib_ng import crc32
 
 from adpipe_mysql.binlog import native
 from adpipe_mysql.binlog.codes import FORMAT_DESCRIPTION, HEADER, PAYLOAD
@@ -26,13 +27,13 @@ class Packets:
         self.buffer = b""
         self.at = 0
         self.checksum = 4  # the session asks for one on the events before the first file
-        #: All of the event that was returned last, if that was only its header.
+        #: All of the last event of which only the header was returned.
         self.payload: IO[bytes] | None = None
         self.large: IO[bytes] | None = None
         self.crc = self.remaining = 0
         self.continued = False
 
-    def feed(self, block: bytes) -> None:
+    def feed(self, block: bytes | memoryview) -> None:
         self.buffer = self.buffer[self.at :] + block
         self.at = 0
 
@@ -67,6 +68,13 @@ class Packets:
         if self.checksum and crc32(event) != native.uint(data, end - 4, 4):
             raise ValueError("its checksum does not match")
         return event
+
+    def claim(self, event: bytes) -> IO[bytes]:
+        """The compressed transaction that `take` returned last, as a file."""
+        if len(event) > HEADER or self.payload is None:
+            return io.BytesIO(event)
+        file, self.payload = self.payload, None
+        return file
 
     def _describe(self, event: bytes) -> bytes:
         """A file's first event says whether the others have checksums."""
@@ -109,6 +117,8 @@ class Packets:
             raise ValueError("its checksum does not match")
         if isinstance(large, io.BytesIO):
             return large.getvalue()
+        if self.payload is not None:  # it was passed over
+            self.payload.close()
         self.payload = large
         return header
 

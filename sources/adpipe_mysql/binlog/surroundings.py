@@ -10,10 +10,10 @@ from adpipe_mysql.binlog.rows import Plan, Stale
 
 
 class Notice(NamedTuple):
-    """A statement's "truncate" or "schema" event for one table; `schema` is None if unwanted."""
+    """A statement's "truncate" or "schema" event for one captured table."""
 
     op: str
-    schema: Table | None
+    schema: Table
     statement: str
 
 

@@ -1,0 +1,59 @@
+"""Fuzz the decoder: `pip install atheris`, then `python -m tests.mysql.fuzz -max_total_time=240`.
+
+An input is a byte that picks a recorded event, and what is sent in its place, with a good checksum.
+Coverage comes from an uncompiled copy of the decoder. `--compiled` runs the extensions instead, on
+the corpus that an earlier run left in build/fuzz. A finding belongs in test_decoder.py.
+"""
+
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+CORPUS = ROOT / "build/fuzz"
+
+
+def main():
+    import atheris
+
+    options = [argument for argument in sys.argv if argument != "--compiled"]
+    copy = tempfile.mkdtemp(prefix="adpipe-fuzz-")
+    if options == sys.argv:
+        shutil.copytree(
+            ROOT / "sources/adpipe_mysql", Path(copy, "adpipe_mysql"),
+            ignore=shutil.ignore_patterns("*.so"),
+        )  # fmt: skip
+        sys.path.insert(0, copy)
+    with atheris.instrument_imports(include=["adpipe_mysql"]):
+        from adpipe.plugin import AdpipeError, Unavailable
+        from adpipe.testing import servers
+        from tests.mysql.recording import Recording
+    shutil.rmtree(copy)
+    logging.disable()
+
+    # libFuzzer leaves without unwinding; the servers end with this process all the same.
+    running = [servers.MySQL().start(), servers.MariaDB().start()]
+    recordings = [Recording(server, "fuzz") for server in running]
+    places = [(each, at) for each in recordings for at in range(len(each.events))]
+    CORPUS.mkdir(parents=True, exist_ok=True)
+    for number, (recording, at) in enumerate(places):
+        recording.decode_instead(at, recording.events[at])  # a seed itself is no error
+        (CORPUS / f"seed-{number}").write_bytes(bytes([number]) + recording.events[at])
+
+    def decode(data):
+        recording, at = places[int.from_bytes(data[:1]) % len(places)]
+        try:
+            recording.decode_instead(at, data[1:])
+        except AdpipeError as error:
+            assert error.cure and not isinstance(error, Unavailable), error
+
+    limits = ["-len_control=0", "-timeout=20", "-rss_limit_mb=400", f"-artifact_prefix={CORPUS}-"]
+    atheris.Setup([options[0], *limits, *options[1:], os.fspath(CORPUS)], decode)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
