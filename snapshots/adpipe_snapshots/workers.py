@@ -1,6 +1,7 @@
 """Where chunks are scanned: in local processes, or on a Dask cluster."""
 
 import concurrent.futures
+import gc
 import logging
 import multiprocessing
 import os
@@ -24,6 +25,8 @@ from adpipe_snapshots.records import Task
 _MOST_BY_DEFAULT = 4
 _POLL_INTERVAL = 0.1
 _CONNECT_TIMEOUT = 20
+
+log = logging.getLogger(__name__)
 
 
 class Worker(ABC):
@@ -112,6 +115,8 @@ def _serve(pipe: Connection, parent: int, log_level: int) -> None:
     queue: Any = SimpleNamespace(put_nowait=send)
     logging.root.handlers = [QueueHandler(queue)]
     logging.root.setLevel(log_level)
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)  # rows make no cycles, and looking for them costs a tenth
     while True:
         send(take_turn(*pipe.recv()))
 
@@ -123,18 +128,14 @@ class _Remote(Worker):
         self._executor = executor
 
     def _start(self, order: Order, task: Task) -> Callable[[], Task | AdpipeError | None]:
-        self._future = future = self._executor.submit(_Turn(order, task))
+        with _blaming_dask(task):
+            self._future = future = self._executor.submit(_Turn(order, task))
 
         def wait() -> Task | AdpipeError | None:
             if not concurrent.futures.wait([future], _POLL_INTERVAL).done and not future.done():
                 return None
-            try:
+            with _blaming_dask(task):
                 outcome: Task | AdpipeError = future.result()
-            except Exception as error:
-                raise AdpipeError(
-                    f"The Dask cluster failed to scan {task.table}: {error!r}",
-                    "Every worker needs the same Python, adpipe and handlers as this machine.",
-                ) from None
             return outcome
 
         return wait
@@ -142,6 +143,18 @@ class _Remote(Worker):
     def close(self) -> None:
         if self._future:
             self._future.cancel()
+
+
+@contextmanager
+def _blaming_dask(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Dask's errors share no base class
+        raise AdpipeError(
+            f"The Dask cluster failed to scan {task.table}: {error!r}",
+            "See that it is up, and that every worker has the same Python, adpipe and handlers as"
+            " this machine.",
+        ) from None
 
 
 class _Turn:
@@ -172,6 +185,8 @@ def hire(settings: BaselineSettings) -> Iterator[list[Worker]]:
             "Start it, or remove `dask` from `baseline` to scan on this machine.",
         ) from None
     with client:
-        count = settings.workers or max(1, sum(client.nthreads().values()))
+        if not (threads := sum(client.nthreads().values())):
+            log.warning("The Dask cluster has no workers yet, so chunks wait for one.")
+        count = settings.workers or max(1, threads)
         executor = client.get_executor(pure=False)
         yield [_Remote(executor) for _ in range(count)]

@@ -1,5 +1,7 @@
 """The baseline, then every message with a larger `seq`, equals the source."""
 
+import threading
+
 import pytest
 
 from adpipe.testing import replay, wait_until
@@ -10,6 +12,11 @@ from tests.mysql.scanning import IMPATIENT, held_commit
 
 def place(position):
     return position["file"], position["offset"]
+
+
+def wait_in_workers_only(barrier, position, wait=Barrier.wait):
+    if threading.current_thread() is not threading.main_thread():
+        wait(barrier, position)
 
 
 def test_with_the_pipeline_and_the_baseline_killed_midway(server, rabbitmq, name, tmp_path):
@@ -92,6 +99,10 @@ def test_the_rule_fails_without_the_barrier(server, name, tmp_path, monkeypatch)
 
         shop.pipeline["source"] |= IMPATIENT
         assert "does not yet show" in shop.fail("baseline", "create")
+        # A worker may reach another replica than the planner did, so it waits for itself.
+        with monkeypatch.context() as patch:
+            patch.setattr(Barrier, "wait", wait_in_workers_only)
+            assert "does not yet show" in shop.fail("baseline", "create")
     shop.pipeline["source"]["timeout"] = 30
     shop.create()
 

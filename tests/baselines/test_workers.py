@@ -139,13 +139,19 @@ def test_a_long_chunk_is_stored_turn_by_turn_at_the_rate_limit(shop, monkeypatch
     assert replay(shop.cat()) == shop.table()
 
 
-def test_on_a_dask_cluster_of_two_workers(mysql, name, tmp_path):
+def test_on_a_dask_cluster_of_two_workers(mysql, name, tmp_path, caplog):
     shop = Shop(tmp_path, mysql, name, rows=1000, chunk_rows=100, workers=None)
     shop.extend_handler("""
 class Mine(Ads):
     def setup(self):
         super().setup()
         (HERE / f"{os.getpid()}.pid").touch()
+
+    def on_snapshot(self, event):
+        if event.row["id"] > 5000 and not (HERE / "failed").exists():
+            (HERE / "failed").touch()
+            raise ValueError("only once")
+        return self.on_write(event)
 """)
     shop.run()
     (tmp_path / f"{os.getpid()}.pid").unlink()
@@ -161,6 +167,7 @@ class Mine(Ads):
         assert level == "warning" and "Dask workers write baselines to the folder" in text
     shop.run()
     assert len(workers) == 2
+    assert "failed: ValueError: only once" in caplog.text
     assert shop.baseline_and_log() == shop.table()
 
 

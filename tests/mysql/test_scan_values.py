@@ -1,9 +1,11 @@
 """A scanned row equals the streamed row, value for value and type for type."""
 
+import json
 import random
 import struct
 
 from adpipe.plugin import plain
+from adpipe.testing import Project, canonical, replay
 from adpipe.testing.servers import MariaDB
 from tests.mysql.scanning import scanned, scanner_of
 from tests.mysql.streaming import drain, replayed, selected, source_of, stale
@@ -55,13 +57,20 @@ def scan_all(scanner, limit):
     return {name: sorted(map(repr, rows)) for name, rows in tables.items() if rows}
 
 
-def test_a_scan_of_every_case_equals_its_replay(each_server, name):
+def as_texts(rows):
+    return sorted(map(canonical, rows))
+
+
+def test_a_scan_and_a_baseline_of_every_case_equal_its_replay(each_server, name, tmp_path):
     server = each_server
     invalid = MYSQL_ONLY if isinstance(server, MariaDB) else set()
     invalid = {"tagged-gtid"} if server.version == "8.0" else invalid
     server.execute("SET GLOBAL max_allowed_packet = 67108864")
     driver = source_of(server, name, tables=[f"{name}_streamed*"])
-    databases = []
+    source = {"type": "mysql", "url": server.url, "tables": [f"{name}_streamed*"]}
+    project = Project(tmp_path, source, baseline={"workers": 1})
+    project.run()
+    databases, unstreamed = [], []
     for index, case in enumerate(CASES):
         if case.stem not in invalid:
             # Where the stream refuses or is stale, SELECT is the judge instead.
@@ -75,15 +84,29 @@ def test_a_scan_of_every_case_equals_its_replay(each_server, name):
         if "refused" in database or stale(e for e in events if e.table.startswith(f"{database}.")):
             expected = {t: rows for t, rows in expected.items() if not t.startswith(f"{database}.")}
             expected |= selected(server, database)
+            unstreamed.append(database)
 
-    found = {}
+    found, keyless, judged_by_select = {}, set(), {}
     for database in databases:
         with scanner_of(server, database) as scanner:
             scanner.barrier(driver.checkpoint)
             found |= scan_all(scanner, limit=3)
+            for table in scanner.tables():
+                if not table.key:
+                    keyless.add(table.name)
+                elif database in unstreamed:
+                    judged_by_select[table.name] = plain(scanned(scanner, table.name))
     assert len(found) >= len(databases) > 35
     assert found.keys() == expected.keys()
     assert [table for table in found if found[table] != expected[table]] == []
+
+    project.run()
+    project.pipeline["source"]["tables"] = [f"{name}_*"]
+    assert project.cli("baseline", "create", "--json").json()["left_out"].keys() == keyless
+    baseline = replay(map(json.loads, project.cli("baseline", "cat").stdout.split("\n")[:-1]))
+    copy = replay(project.messages()) | judged_by_select
+    assert baseline.keys() == found.keys() - keyless
+    assert [t for t in baseline if as_texts(baseline[t]) != as_texts(copy[t])] == []
     server.execute(*(f"DROP DATABASE {database}" for database in databases))
 
 
