@@ -60,6 +60,9 @@ class Child:
             self._process.send_signal(signal.SIGCONT)  # a stopped child could not act on it
         self._kill_at = min(self._kill_at or math.inf, time.monotonic() + grace)
 
+    def print_stacks(self) -> None:
+        self._process.send_signal(signal.SIGUSR1)
+
     @property
     def is_ending(self) -> bool:
         return self._kill_at is not None

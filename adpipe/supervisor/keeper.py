@@ -1,6 +1,7 @@
 """Keeps one pipeline's child running."""
 
 import logging
+import math
 import signal
 import threading
 import time
@@ -38,6 +39,8 @@ class Keeper:
         self._restarts = 0
         self._crashes = 0
         self._start_at = 0.0
+        #: When a start that is under way has taken too long.
+        self._overdue_at: float | None = None
         self._stopping = False
         self._tended_at = self._awake_since = time.monotonic()
         self._lock = threading.Lock()
@@ -66,6 +69,7 @@ class Keeper:
         if now - self._tended_at > _SILENT_AFTER:
             self._awake_since = now  # the supervisor was frozen itself, and could hear nothing
         self._tended_at = now
+        self._watch_start(child, now)
         if child is None:
             if self._stopping:
                 self.exit_status = self.exit_status or 0
@@ -92,6 +96,18 @@ class Keeper:
         except OSError as error:  # out of memory, processes or descriptors
             self._crashed(f"could not be started ({error.strerror})")
 
+    def _watch_start(self, child: Child | None, now: float) -> None:
+        """The child notices a handler that hangs on an event, but not in its import or `setup`."""
+        if not child or child.report.get("state") != "starting" or child.report["troubles"]:
+            self._overdue_at = None
+        elif self._overdue_at is None:
+            self._overdue_at = now + self.pipeline.hung_after
+        elif now > self._overdue_at:
+            self._overdue_at = math.inf
+            text = "Pipeline %s is still starting after %g s. The stacks of its threads follow."
+            log.error(text, self.pipeline.name, self.pipeline.hung_after)
+            child.print_stacks()
+
     def _is_frozen(self, child: Child) -> bool:
         limit = max(5.0, self.pipeline.lease) if child.report else _TIME_TO_START
         return time.monotonic() - max(child.heard_at, self._awake_since) > limit
@@ -108,6 +124,11 @@ class Keeper:
             if self.exit_status:
                 text = "Pipeline %s has stopped, and stays down until it is mended."
                 log.error(text, self.pipeline.name)
+            elif status == -signal.SIGKILL:
+                text = (
+                    "Pipeline %s was killed before it had drained. The next start sends the rest."
+                )
+                log.warning(text, self.pipeline.name)
             return
         if said.get("events") or time.monotonic() - child.started_at > _SETTLED_AFTER:
             self._crashes = 0

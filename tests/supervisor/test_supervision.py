@@ -9,7 +9,7 @@ import pytest
 
 from adpipe.supervisor.keeper import Keeper
 from adpipe.testing import Project, wait_until
-from tests.supervisor.site import Site
+from tests.supervisor.site import HANDLERS, Site
 
 
 @pytest.fixture
@@ -101,6 +101,18 @@ def test_lag_is_zero_when_idle_and_grows_behind_a_hung_handler_whose_stack_is_lo
     assert site.cli("status", "--check").exit_code == 1
 
 
+def test_a_handler_that_hangs_at_import_has_its_stack_logged(site):
+    site.pipelines["main"]["hung_after"] = "1s"
+    site.write_handlers(source=HANDLERS + "\n    wait_for_disarming()")
+    with site.start() as run:
+        run.wait_for_log("is still starting")
+        run.wait_for_log("in wait_for_disarming")
+        assert site.get("/readyz") == (503, "main: it is starting\n")
+        site.disarm()
+        site.deliver("first")
+        assert run.log.count("is still starting") == 1
+
+
 def test_a_silent_child_is_replaced_and_no_child_outlives_the_supervisor(tmp_path):
     site = Site(tmp_path, "main", "other", lease="2s")
     with site.start() as run:
@@ -151,6 +163,7 @@ def test_a_second_interrupt_stops_at_once(site):
         run.wait_for_log("Interrupt again")
         run.send_signal(signal.SIGINT)
         assert run.wait(60) == 0
+    assert "killed before it had drained" in run.log
     assert "Traceback" not in run.log
 
 
