@@ -46,17 +46,22 @@ def matches(
             rounds.append(free := {})
         free[folded] = value
     for asked in rounds:
-        strays = False
+        strays, unanswered = False, dict(asked)
         for row in handler.lookup_many(table, columns, list(asked.values())):
-            if owner := asked.get(_fold(map(row.get, columns))):
+            if owner := asked.get(folded := _fold(map(row.get, columns))):
+                unanswered.pop(folded, None)
                 yield owner, row
             else:
                 strays = True
-        # The source has an idea of equality that `_fold` lacks, so only it can tell the owners.
-        for value in asked.values() if strays else ():
-            for row in handler.lookup_many(table, columns, [value]):
-                if _fold(map(row.get, columns)) not in asked:
-                    yield value, row
+        if strays:
+            # The source has an idea of equality that `_fold` lacks, so only it can tell the owners.
+            for folded, value in asked.items():
+                for row in handler.lookup_many(table, columns, [value]):
+                    if _fold(map(row.get, columns)) != folded:
+                        yield value, row
+        elif 0 < len(unanswered) < len(asked) and not repr(list(asked)).isascii():
+            # The row of 'Bjørn' may answer 'Bjorn' too, which shows only when that is asked apart.
+            rounds.append(unanswered)
 
 
 def _fold(value: Iterable[Any]) -> Value:

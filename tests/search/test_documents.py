@@ -178,6 +178,7 @@ def test_text_joins_as_the_server_compares_it(mysql, name, tmp_path):
         "CREATE TABLE shops (id INT PRIMARY KEY, town VARCHAR(9))",
         "INSERT INTO towns VALUES ('café', 'a'), ('Ærø', 'b'), ('x', 'c')",
         "INSERT INTO shops VALUES (1, 'café'), (2, 'CAFE'), (3, 'aero'), (4, 'x '), (5, 'y')",
+        "INSERT INTO shops VALUES (6, 'Ærø')",
         database=name,
     )
     handlers = f"""
@@ -194,7 +195,7 @@ def test_text_joins_as_the_server_compares_it(mysql, name, tmp_path):
     for _ in range(2):
         project.run()
         joined = mysql.query("SELECT id, name FROM shops JOIN towns ON code = town", database=name)
-        assert len(joined) == 3
+        assert len(joined) == 4
         assert copy_of(project, f"{name}.shops") == {str(row.pop("id")): row for row in joined}
         mysql.execute("UPDATE towns SET name = CONCAT(name, '!')", database=name)
 
@@ -244,12 +245,11 @@ def test_many_children_and_many_parents_take_bounded_memory(mysql, name, tmp_pat
 
 
 def test_the_index_equals_a_sql_join_after_kills_under_live_writes(engine, shop, tmp_path):
-    project = shop.project(tmp_path, engine)
+    project, before = shop.project(tmp_path, engine), shop.documents()
     with shop:
         for _ in range(3):
             with project.start():
                 shop.wait_for_delivery(engine)
                 shop.wait_for_writes(40)
     project.run()
-    assert len(shop.documents()) > 20
-    assert engine.documents(shop.name) == shop.documents()
+    assert engine.documents(shop.name) == shop.documents() != before
