@@ -79,8 +79,9 @@ class CopySink(Sink[SettingsT]):
         """A new, unopened sink whose places stand beside the live ones, unseen by readers.
 
         `build` is 12 lower-case letters and digits. The shadow starts empty and keeps its records
-        from one opening to the next. Its messages' `seq` never falls, may repeat within a
-        baseline, and stays below that of the messages that follow the swap.
+        from one opening to the next. A write that raised `Unavailable` is made again as it was.
+        Otherwise `seq` never falls, though it repeats within a baseline; and it stays below that
+        of the messages that follow the swap.
         """
 
     @abstractmethod

@@ -169,7 +169,8 @@ class DatabaseSink(Sink[SettingsT]):
             newest = connection.scalar(sa.select(places.c.seq).where(mine).with_for_update())
             if newest is None:
                 raise Unavailable(f"The sink's row in {places.name} has vanished.")
-            if seq is not None:
+            # A shadow's write that failed halfway comes again under the same numbers.
+            if seq is not None and not self._build:
                 if seq < newest:
                     raise Unavailable(
                         f"Another writer has reached seq {newest} in {self._database.name}.",

@@ -52,6 +52,17 @@ def test_a_swap_happens_once_and_keeps_indexes(store, opened, copied):
     assert [name for name in store.inspect("get_table_names") if BUILD in name] == []
 
 
+def test_a_shadow_takes_a_write_again_after_it_failed_halfway(opened, copied):
+    messages = [put(1, "a"), put(2, "b"), put(1, "c")]
+    with opened() as live:
+        for some in (messages[:2], messages):
+            with closing(live.shadow(BUILD)) as shadow:
+                shadow.open()
+                deliver(shadow, some)
+        live.swap(BUILD, TOPICS)
+    assert copied() == [{"id": 1, "v": "c"}, {"id": 2, "v": "b"}]
+
+
 def test_no_view_is_left_on_the_old_table(store, opened):
     with opened() as live, closing(live.shadow(BUILD)) as shadow:
         deliver(live, [put(1, "old")])

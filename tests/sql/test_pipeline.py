@@ -68,6 +68,7 @@ def test_a_rebuild_under_live_writes_ends_equal(mysql, stores, project, name):
 
 def test_a_rewind_leaves_a_keyless_table_equal(mysql, stores, project, name):
     project.run()
+    (start,) = mysql.query("SHOW BINARY LOG STATUS")
     mysql.execute(
         f"CREATE DATABASE {name}",
         f"CREATE TABLE {name}.bag (n INT)",
@@ -76,7 +77,8 @@ def test_a_rewind_leaves_a_keyless_table_equal(mysql, stores, project, name):
         f"UPDATE {name}.bag SET n = 3 WHERE n = 2",
     )
     project.run()
-    assert project.cli("position", "set", "--earliest").exit_code == 0
+    place = ["--file", start["File"], "--offset", str(start["Position"])]
+    assert project.cli("position", "set", *place).exit_code == 0
     project.run()
     for store in stores.values():
         rows = store.query(f"SELECT n FROM {name}_bag ORDER BY n")
