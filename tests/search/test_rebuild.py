@@ -120,10 +120,10 @@ def test_a_baseline_that_would_mislead_is_not_used(engine, shop, tmp_path):
         assert engine.documents(shop.name) == shop.documents()
 
     shop.execute("SET sql_log_bin = 0", "DELETE FROM ads WHERE id = 1000")
-    assert project.cli("verify", "search", "--repair").exit_code == 0
+    assert project.cli("verify", "search").exit_code == 3
     rebuild_afresh()
 
-    shop.execute("ALTER TABLE ads ADD COLUMN rank_ INT DEFAULT 5")
+    shop.execute("ALTER TABLE ads ADD COLUMN rank_ INT DEFAULT 5 INVISIBLE")
     project.run()
     assert project.status()["stale"]
     rebuild_afresh()

@@ -80,8 +80,8 @@ def test_it_lists_exactly_what_drifted_and_repairs_it(engine, mysql, ads, name, 
 def test_no_false_alarm_under_live_writes(engine, shop, tmp_path):
     shop.source["scan"] = {"rows_per_second": 60}
     project = shop.project(tmp_path, engine, stages={"snapshot_batch": 5})
-    with shop, project.start() as run:
-        run.wait_for_log("scanned rows")
+    project.run()
+    with shop, project.start():
         shop.execute("SET sql_log_bin = 0", "UPDATE ads SET title = 'unlogged' WHERE id = 1003")
         for arguments in ([], ["--repair"]):
             outcome = project.cli("verify", "search", "--json", *arguments)

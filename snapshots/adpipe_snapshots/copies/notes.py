@@ -7,8 +7,8 @@ import msgspec
 from adpipe.plugin import AdpipeError, Store
 from adpipe.runtime import Control
 
-#: The `seq` of the last repair. A baseline from before it may hold what the repair removed.
-REPAIRED = "repaired"
+#: A `seq` from when `verify` last found differences. An older baseline may have the same faults.
+DIFFERED = "differed"
 #: The shadow that is being built, or waits to be swapped in. Only the command writes it.
 BUILD = "build"
 #: The build whose swap was last begun, and the pipeline's position then.

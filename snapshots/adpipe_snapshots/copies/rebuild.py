@@ -18,7 +18,7 @@ from adpipe import Message
 from adpipe.plugin import AdpipeError, CopySink, Holding
 from adpipe.runtime import Config, Dispatcher, PipelineConfig, State, run_job
 from adpipe_snapshots.copies.baseline import choose_baseline
-from adpipe_snapshots.copies.notes import BUILD, REPAIRED, SWAPPING, Notes
+from adpipe_snapshots.copies.notes import BUILD, DIFFERED, SWAPPING, Notes
 from adpipe_snapshots.copies.shadow import Build, Shadow, fingerprint
 from adpipe_snapshots.copies.sinks import open_copy, sole_use
 
@@ -84,7 +84,7 @@ class Rebuild:
         marks = [mark.id for mark in self._state.stale.all() if mark.sink == self._name]
         build = Build(id=uuid.uuid4().hex[:12], fingerprint=self._fingerprint, marks=marks)
         self._notes.put(BUILD, build)
-        newer_than = None if fresh else self._notes.get(REPAIRED) or 0
+        newer_than = None if fresh else self._notes.get(DIFFERED) or 0
         with (
             choose_baseline(self._config, self._pipeline, newer_than, show) as baseline,
             closing(Shadow(self._pipeline, self._name, build, "snapshot")) as shadow,

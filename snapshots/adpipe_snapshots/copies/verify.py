@@ -9,7 +9,7 @@ from adpipe.plugin import Record
 from adpipe.runtime import Config, Control, State, Steps, run_job
 from adpipe_snapshots.copies.comparison import Comparison
 from adpipe_snapshots.copies.ledger import Difference
-from adpipe_snapshots.copies.notes import REPAIRED, job_notes
+from adpipe_snapshots.copies.notes import DIFFERED, job_notes
 from adpipe_snapshots.copies.sinks import open_copy, sole_use
 
 KINDS = ("missing", "extra", "different")
@@ -47,13 +47,14 @@ def verify_job(control: Control) -> Steps:
         with comparison.watching():
             yield from comparison.read(control.arguments["held"])
             for page in comparison.differences():
+                if page and (repair or not any(counts.values())):
+                    # The jump also puts `seq` above versions that edits by hand have raised.
+                    job_notes(control).put(DIFFERED, control.take_seq())
                 for found in page:
                     counts[found.kind] += 1
                     if len(listed) < limit:
                         listed.append(_entry(found, comparison))
                 if repair and page:
-                    # The jump puts `seq` above versions that edits by hand have raised.
-                    job_notes(control).put(REPAIRED, control.take_seq())
                     comparison.repair(page, partial(_resend, control), partial(_remove, control))
                     counts["repaired"] += sum(not comparison.is_foreign(found) for found in page)
                 yield None
