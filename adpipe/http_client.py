@@ -2,6 +2,7 @@
 
 import email.utils
 import logging
+import re
 import ssl
 import time
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ __all__ = ["Busy", "HttpClient", "excerpt"]
 
 _LONGEST_RETRY_AFTER = 3600.0
 _CONNECT_TIMEOUT = 10.0
+_ENOUGH = 2**16  # bytes; a shorter body is read to its end, which keeps the connection
 
 # httpx logs each request's whole URL, and a URL's path can be a secret.
 logging.getLogger("httpx").setLevel(logging.WARNING)
@@ -34,7 +36,8 @@ class Busy(Unavailable):
 class HttpClient:
     """Requests to one server, from any thread. Redirects are returned, never followed.
 
-    A user and password in `url` are sent as basic authentication, unless `auth` is given.
+    A user and password in `url` are sent as basic authentication, unless `auth` is given. Without
+    `whole_answers`, only the start of a long body is read.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class HttpClient:
         timeout: float = 60.0,
         headers: Mapping[str, str] | None = None,
         auth: tuple[str, str] | None = None,
+        whole_answers: bool = True,
     ) -> None:
         try:
             parsed = httpx.URL(url)
@@ -54,13 +58,19 @@ class HttpClient:
             raise ConfigError("The sink's `url` must have the form http(s)://host:port.")
         if tls and parsed.scheme == "http":
             raise ConfigError("The sink has `tls` but its `url` is http.", "Use an https URL.")
+        if not all(re.fullmatch(r"([ -~]*[!-~])?", value) for value in (headers or {}).values()):
+            raise ConfigError(
+                "A key, token or header of the sink is not one line of ASCII.",
+                "Look for a line break or a trailing space in it.",
+            )
         if auth is None and parsed.userinfo:
             auth = (parsed.username, parsed.password)
         #: Scheme, host and port: the part of the URL that is safe to show.
         self.server = f"{parsed.scheme}://{parsed.netloc.decode()}"
         self._url = str(parsed.copy_with(userinfo=b""))
+        self._whole_answers = whole_answers
         self._client = httpx.Client(
-            verify=(tls or Tls()).context(),
+            verify=parsed.scheme == "https" and (tls or Tls()).context(),
             timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_TIMEOUT)),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
             headers=headers,
@@ -74,12 +84,11 @@ class HttpClient:
         """
         url = self._url.rstrip("/") + path if path else self._url
         try:
-            response = self._client.request(method, url, **options)
-        except httpx.LocalProtocolError:  # its text would quote the header, which may be a secret
-            raise ConfigError(
-                f"A request to {self.server} has a header that HTTP does not allow.",
-                "Look for a line break or a trailing space in the sink's secrets and headers.",
-            ) from None
+            if self._whole_answers:
+                response = self._client.request(method, url, **options)
+            else:
+                with self._client.stream(method, url, **options) as answer:
+                    response = _start_of(answer)
         except httpx.RequestError as error:
             if _is_untrusted(error):
                 raise AdpipeError(
@@ -104,6 +113,15 @@ def excerpt(response: httpx.Response) -> str:
     """The status and the start of the body, on one line."""
     body = " ".join(response.content[:400].decode(errors="replace").split())
     return f"{response.status_code} {response.reason_phrase}" + (f": {body}" if body else "")
+
+
+def _start_of(answer: httpx.Response) -> httpx.Response:
+    start = b""
+    for piece in answer.iter_bytes():
+        if len(start := start + piece) > _ENOUGH:
+            break
+    headers = [pair for pair in answer.headers.raw if pair[0].lower() != b"content-encoding"]
+    return httpx.Response(answer.status_code, headers=headers, content=start)
 
 
 def _is_untrusted(error: BaseException | None) -> bool:

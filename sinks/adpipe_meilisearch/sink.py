@@ -7,6 +7,7 @@ task at a time, and the next is sent only when it has ended.
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
@@ -14,9 +15,11 @@ import msgspec
 
 from adpipe.http_client import HttpClient
 from adpipe.plugin import AdpipeError, Finding, SinkContext, Size, Topics, Unavailable
+from adpipe_search.delivery import Change, Refusal, halves
+from adpipe_search.drift import drift
 from adpipe_search.ids import Ids
 from adpipe_search.settings import IndexSettings, SearchSettings
-from adpipe_search.sink import INFIX, STAMP, Change, Refusal, SearchSink, halves
+from adpipe_search.sink import INFIX, STAMP, SearchSink
 
 _PAGE = 1000
 _SLOW_TASK = 60.0
@@ -33,6 +36,10 @@ class MeilisearchSettings(SearchSettings, frozen=True, kw_only=True):
         for name in self.indexes:
             if name != (legal := MeilisearchSink.index_name(name)):
                 raise ValueError(f"Meilisearch allows no index `{name}`; try `{legal}`")
+
+
+class _Health(msgspec.Struct):
+    status: str
 
 
 class MeilisearchSink(SearchSink[MeilisearchSettings]):
@@ -53,17 +60,20 @@ class MeilisearchSink(SearchSink[MeilisearchSettings]):
     def index_name(topic: str) -> str:
         return re.sub(r"[^A-Za-z0-9_-]", "_", topic)[:370] or "_"
 
-    def connect(self) -> HttpClient:
+    def client(self) -> HttpClient:
         settings = self.settings
         headers = {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
         return HttpClient(settings.url, tls=settings.tls, timeout=settings.timeout, headers=headers)
+
+    def greet(self) -> None:
+        self.api.read(self.api.call("GET", "/health", allow=404), _Health)
 
     def _path(self, index: str) -> str:
         return f"/indexes/{self.place(index)}"
 
     def ensure(self, index: str) -> None:
         # Asked each time, since a write to a missing index would make one without its settings.
-        found = self.fetch("GET", self._path(index))
+        found = self.api.fetch("GET", self._path(index))
         if index in self._primary_keys and not found:
             self.note_lost(index)
         if not found or not (found["primaryKey"] or index in self._primary_keys):
@@ -73,7 +83,7 @@ class MeilisearchSink(SearchSink[MeilisearchSettings]):
     def _settings_of(self, index: str) -> dict[str, Any]:
         wanted = self.indexes.get(index, IndexSettings()).settings
         if wanted is None and self.build:
-            wanted = self.fetch("GET", f"/indexes/{index}/settings")
+            wanted = self.api.fetch("GET", f"/indexes/{index}/settings")
         return wanted or {}
 
     def added_fields(self, topic: str, id: str) -> bytes:
@@ -113,8 +123,8 @@ class MeilisearchSink(SearchSink[MeilisearchSettings]):
     def _run(self, method: str, path: str, **options: Any) -> dict[str, Any] | None:
         """Start a task and see it end; returns its error, if it has one."""
         self.context.check_lease()
-        response = self.call(method, path, **options)
-        answer = response.json()
+        response = self.api.call(method, path, **options)
+        answer = self.api.read(response)
         return self._outcome(answer["taskUid"]) if response.is_success else answer
 
     def _succeed(self, method: str, path: str, **options: Any) -> None:
@@ -123,7 +133,7 @@ class MeilisearchSink(SearchSink[MeilisearchSettings]):
 
     def _outcome(self, uid: int) -> dict[str, Any] | None:
         started, slow = time.monotonic(), False
-        while (task := self.fetch("GET", f"/tasks/{uid}")) and not task["finishedAt"]:
+        while (task := self.api.fetch("GET", f"/tasks/{uid}")) and not task["finishedAt"]:
             waited = time.monotonic() - started
             if waited > _SLOW_TASK and not slow:
                 slow = True
@@ -145,7 +155,7 @@ class MeilisearchSink(SearchSink[MeilisearchSettings]):
 
     def _page(self, index: str, offset: int, fields: str = "*", limit: int = _PAGE) -> list[Any]:
         params = {"offset": offset, "limit": limit, "fields": fields}
-        page = self.fetch("GET", f"{self._path(index)}/documents", params=params)
+        page = self.api.fetch("GET", f"{self._path(index)}/documents", params=params)
         return page["results"] if page else []
 
     def _walk(self, index: str, key: str, fields: str = "*") -> Iterator[Any]:
@@ -169,10 +179,13 @@ class MeilisearchSink(SearchSink[MeilisearchSettings]):
     def documents(self, index: str) -> Iterator[tuple[str, str | None, Any]]:
         if key := self._primary_key(index):
             for document in self._walk(index, key):
-                yield str(document[key]), _stamp_of(document), document
+                yield str(document[key]), _stamp_of(document), _without_vectors(document)
+
+    def as_listed(self, document: bytes) -> Any:
+        return _without_vectors(super().as_listed(document))
 
     def _primary_key(self, index: str) -> str | None:
-        found = self.fetch("GET", self._path(index))
+        found = self.api.fetch("GET", self._path(index))
         return found["primaryKey"] if found else None
 
     def stamps(self, index: str, *, sample: bool = False) -> set[str]:
@@ -197,26 +210,22 @@ class MeilisearchSink(SearchSink[MeilisearchSettings]):
                 offset, deleted = 0, False
 
     def stamped_indexes(self) -> list[str]:
-        listing = self.fetch("GET", "/indexes", params={"limit": 10**6})
+        listing = self.api.fetch("GET", "/indexes", params={"limit": 10**6})
         return [index["uid"] for index in listing["results"]]
 
     def swap(self, build: str, topics: Topics) -> None:
-        shadow = self.shadow(build)
-        pairs = {shadow.place(index): index for index in self.indexes_for(topics)}
-        if not pairs or self._has_swapped(pairs):
-            return
-        try:
+        with closing(self.shadow(build)) as shadow:
+            pairs = {shadow.place(index): index for index in self.indexes_for(topics)}
+            if not pairs or self._has_swapped(pairs):
+                return
             for index in pairs.values():
                 shadow.ensure(index)
                 self.ensure(index)
-        finally:
-            shadow.close()
         self._succeed("POST", "/swap-indexes", json=[{"indexes": pair} for pair in pairs.items()])
 
     def _has_swapped(self, shadows: Iterable[str]) -> bool:
-        for task in self.fetch("GET", "/tasks", params={"types": "indexSwap", "limit": 1000})[
-            "results"
-        ]:
+        swaps = self.api.fetch("GET", "/tasks", params={"types": "indexSwap", "limit": 1000})
+        for task in swaps["results"]:
             names = {name for swap in task["details"]["swaps"] for name in swap["indexes"]}
             if not names.isdisjoint(shadows) and task["status"] not in ("failed", "canceled"):
                 return self._outcome(task["uid"]) is None
@@ -228,14 +237,15 @@ class MeilisearchSink(SearchSink[MeilisearchSettings]):
                 self._succeed("DELETE", f"/indexes/{name}")
 
     def check(self) -> Iterator[Finding]:
-        yield Finding("ok", f"Meilisearch {self.call('GET', '/version').json()['pkgVersion']}.")
+        self.greet()
+        yield Finding("ok", f"Meilisearch {self.api.fetch('GET', '/version')['pkgVersion']}.")
         for name, index in self.indexes.items():
             if (key := self._primary_key(name)) is None:
                 continue
             if key != "_id":
                 yield Finding("error", *self._foreign_key(name, key))
-            actual = self.fetch("GET", f"/indexes/{name}/settings")
-            yield from self.drift(name, _as_sets(index.settings or {}), _as_sets(actual))
+            actual = _as_sets(self.api.fetch("GET", f"/indexes/{name}/settings"))
+            yield from drift(self.context.name, name, _as_sets(index.settings or {}), actual)
 
 
 @lru_cache(maxsize=1024)
@@ -247,6 +257,12 @@ def _stamp_member(stamp: str) -> bytes:
 def _stamp_of(document: dict[str, Any]) -> str | None:
     member = document.get(STAMP)
     return next(iter(member), None) if isinstance(member, dict) else None
+
+
+def _without_vectors(document: dict[str, Any]) -> dict[str, Any]:
+    """Newer versions keep them apart, and list them in another form or not at all."""
+    document.pop("_vectors", None)
+    return document
 
 
 def _as_sets(settings: dict[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ that someone else made under the name itself is used as it is, until a rebuild r
 
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
@@ -34,6 +34,14 @@ def path(name: str, action: str = "") -> str:
     return f"/{quote(name, safe='*')}{action}"
 
 
+def unpaused(description: dict[str, Any]) -> dict[str, Any]:
+    """An index's flat settings, as they are when its refresh is not paused."""
+    settings = description["settings"]
+    if pause := description["mappings"].get("_meta", {}).get(PAUSE):
+        settings = settings | {_REFRESH: pause["interval"]}
+    return {name: value for name, value in settings.items() if value is not None}
+
+
 def _data_name(index: str, build: str) -> str:
     return f"{index}{INFIX}{build}-data"
 
@@ -41,11 +49,11 @@ def _data_name(index: str, build: str) -> str:
 class Indexes:
     def __init__(self, sink: "OpenSearchSink") -> None:
         self._sink = sink
-        self._fetch: Callable[..., Any] = sink.fetch
+        self._api = sink.api
 
     def describe(self, name: str) -> dict[str, Any]:
         """The aliases, mappings and flat settings of each index that `name` stands for."""
-        return self._fetch("GET", path(name), params={"flat_settings": "true"}) or {}
+        return self._api.fetch("GET", path(name), params={"flat_settings": "true"}) or {}
 
     def prepare(self, index: str) -> bool:
         """Make the index, or ready it for stamps. Returns whether its name is an alias."""
@@ -58,7 +66,7 @@ class Indexes:
             )
         ((name, description),) = found.items()
         if STAMP not in description["mappings"].get("properties", ()):
-            self._sink.call("PUT", path(name, "/_mapping"), json={"properties": _STAMP_MAPPING})
+            self._api.call("PUT", path(name, "/_mapping"), json={"properties": _STAMP_MAPPING})
         return name != place
 
     def _create(self, index: str) -> dict[str, Any]:
@@ -72,7 +80,7 @@ class Indexes:
             "settings": settings if wanted.settings is None else wanted.settings,
         }
         name = _data_name(index, self._sink.build or _FIRST_BUILD)
-        response = self._sink.call("PUT", path(name), json=body, allow=400)
+        response = self._api.call("PUT", path(name), json=body, allow=400)
         if found := self.describe(place):  # also when another process was quicker
             return found
         raise AdpipeError(
@@ -83,12 +91,9 @@ class Indexes:
     def _inherited(self, index: str) -> tuple[dict[str, Any], dict[str, Any]]:
         """The live index's mappings and settings, for a shadow whose config gives none."""
         for live in self.describe(index).values():
-            settings = {n: value for n, value in live["settings"].items() if not _is_private(n)}
-            if pause := live["mappings"].get("_meta", {}).pop(PAUSE, None):
-                settings[_REFRESH] = pause["interval"]
-            return live["mappings"], {
-                n: value for n, value in settings.items() if value is not None
-            }
+            settings = {n: value for n, value in unpaused(live).items() if not _is_private(n)}
+            live["mappings"].get("_meta", {}).pop(PAUSE, None)
+            return live["mappings"], settings
         return {}, {}
 
     def pause_refresh(self, place: str) -> None:
@@ -97,20 +102,19 @@ class Indexes:
             if PAUSE not in meta:
                 # Noted first and in the index itself, so that any successor can undo it.
                 meta[PAUSE] = {"by": self._owner, "interval": found["settings"].get(_REFRESH)}
-                self._sink.call("PUT", path(name, "/_mapping"), json={"_meta": meta})
+                self._api.call("PUT", path(name, "/_mapping"), json={"_meta": meta})
             if meta[PAUSE]["by"] == self._owner:
-                self._sink.call("PUT", path(name, "/_settings"), json={_REFRESH: "-1"})
+                self._api.call("PUT", path(name, "/_settings"), json={_REFRESH: "-1"})
 
     def resume_refresh(self, place: str) -> None:
         params = {"filter_path": "*.mappings._meta"}
-        for name, found in (
-            self._fetch("GET", path(place, "/_mapping"), params=params) or {}
-        ).items():
+        indexes = self._api.fetch("GET", path(place, "/_mapping"), params=params) or {}
+        for name, found in indexes.items():
             meta = found["mappings"]["_meta"]
             if (pause := meta.pop(PAUSE, None)) and pause["by"] == self._owner:
-                self._sink.call("PUT", path(name, "/_settings"), json={_REFRESH: pause["interval"]})
-                self._sink.call("POST", path(name, "/_refresh"))
-                self._sink.call("PUT", path(name, "/_mapping"), json={"_meta": meta})
+                self._api.call("PUT", path(name, "/_settings"), json={_REFRESH: pause["interval"]})
+                self._api.call("POST", path(name, "/_refresh"))
+                self._api.call("PUT", path(name, "/_mapping"), json={"_meta": meta})
 
     @property
     def _owner(self) -> str:
@@ -127,7 +131,7 @@ class Indexes:
                 continue
             self.prepare(index)
             self.resume_refresh(new)
-            self._sink.call("POST", path(new, "/_refresh"))
+            self._api.call("POST", path(new, "/_refresh"))
             aliases: dict[str, Any] = {index: {}}
             for old, found in live.items():
                 aliases |= found["aliases"]
@@ -139,11 +143,11 @@ class Indexes:
             actions += [{"add": {"index": new, "alias": a, **how}} for a, how in aliases.items()]
         if actions:
             self._sink.context.check_lease()
-            self._sink.call("POST", "/_aliases", json={"actions": actions})
+            self._api.call("POST", "/_aliases", json={"actions": actions})
 
     def discard(self, build: str) -> None:
         suffix = _data_name("", build)
-        ours = self._fetch("GET", path(f"*{INFIX}*-data", "/_alias")) or {}
+        ours = self._api.fetch("GET", path(f"*{INFIX}*-data", "/_alias")) or {}
         doomed = []
         for name in (name for name in ours if name.endswith(suffix)):
             index = name.removesuffix(suffix)
@@ -155,4 +159,4 @@ class Indexes:
         if any(not name.endswith(suffix) for name in doomed):
             time.sleep(_SEARCHES_END)
         for name in doomed:
-            self._fetch("DELETE", path(name))
+            self._api.fetch("DELETE", path(name))

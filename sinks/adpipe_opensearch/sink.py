@@ -5,7 +5,7 @@ A message's `seq` is its document's version, so a request that arrives late chan
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import lru_cache
 from itertools import islice
 from typing import Any
@@ -15,10 +15,12 @@ import msgspec
 
 from adpipe.http_client import HttpClient
 from adpipe.plugin import AdpipeError, Finding, SinkContext, Topics, Unavailable
-from adpipe_opensearch.indexes import PAUSE, Indexes, path
+from adpipe_opensearch.indexes import PAUSE, Indexes, path, unpaused
 from adpipe_opensearch.settings import OpenSearchIndex, OpenSearchSettings, index_name
+from adpipe_search.delivery import Change, Refusal
+from adpipe_search.drift import drift
 from adpipe_search.ids import Ids
-from adpipe_search.sink import INFIX, STAMP, Change, Refusal, SearchSink
+from adpipe_search.sink import INFIX, STAMP, SearchSink
 
 _PAGE = 1000
 _MOST_STAMPS = 10_000
@@ -40,7 +42,13 @@ class _BulkAnswer(msgspec.Struct):
     items: list[dict[str, _Item]]
 
 
-_read_answer = msgspec.json.Decoder(_BulkAnswer).decode
+class _Version(msgspec.Struct):
+    number: str
+    distribution: str = "elasticsearch"
+
+
+class _Greeting(msgspec.Struct):
+    version: _Version
 
 
 class OpenSearchSink(SearchSink[OpenSearchSettings]):
@@ -60,7 +68,7 @@ class OpenSearchSink(SearchSink[OpenSearchSettings]):
     def indexes(self) -> Mapping[str, OpenSearchIndex]:
         return self.settings.indexes
 
-    def connect(self) -> HttpClient:
+    def client(self) -> HttpClient:
         settings, parts = self.settings, urlsplit(self.settings.url)
         user = settings.user or unquote(parts.username or "")
         return HttpClient(
@@ -70,6 +78,10 @@ class OpenSearchSink(SearchSink[OpenSearchSettings]):
             headers={"Authorization": f"ApiKey {settings.api_key}"} if settings.api_key else {},
             auth=(user, settings.password or unquote(parts.password or "")) if user else None,
         )
+
+    def greet(self) -> str:
+        version = self.api.read(self.api.call("GET", "/"), _Greeting).version
+        return f"{version.distribution} {version.number}"
 
     def ensure(self, index: str) -> None:
         if index not in self._is_alias:
@@ -99,11 +111,12 @@ class OpenSearchSink(SearchSink[OpenSearchSettings]):
             self._paused.add(index)
             self._admin.pause_refresh(self.place(index))
         lines = []
-        for id, document, seq, _, _ in changes:
-            lines.append(_ACTION % (b"index" if document else b"delete", _encode(id), seq))
-            if document:
-                lines += (document, b"\n")
-        response = self.call(
+        for change in changes:
+            action = b"index" if change.document else b"delete"
+            lines.append(_ACTION % (action, _encode(change.id), change.seq))
+            if change.document:
+                lines += (change.document, b"\n")
+        response = self.api.call(
             "POST",
             path(self.place(index), "/_bulk"),
             # Without it, a write to a deleted index would make a new one with no mappings.
@@ -115,7 +128,7 @@ class OpenSearchSink(SearchSink[OpenSearchSettings]):
             headers={"Content-Type": "application/x-ndjson"},
         )
         refusals, busy, outdated = [], [], []
-        for change, answer in zip(changes, _read_answer(response.content).items, strict=True):
+        for change, answer in zip(changes, self.api.read(response, _BulkAnswer).items, strict=True):
             (item,) = answer.values()
             if item.error is None:
                 continue
@@ -144,10 +157,10 @@ class OpenSearchSink(SearchSink[OpenSearchSettings]):
 
     def _search(self, index: str, body: dict[str, Any], **params: str) -> Any:
         """A search that sees every confirmed write; None if there is no such index."""
-        if not self.fetch("POST", path(self.place(index), "/_refresh")):
+        if not self.api.fetch("POST", path(self.place(index), "/_refresh")):
             return None
         return _whole(
-            self.fetch("POST", path(self.place(index), "/_search"), json=body, params=params)
+            self.api.fetch("POST", path(self.place(index), "/_search"), json=body, params=params)
         )
 
     def _scroll(self, index: str, **body: Any) -> Iterator[dict[str, Any]]:
@@ -158,10 +171,10 @@ class OpenSearchSink(SearchSink[OpenSearchSettings]):
             while page["hits"]["hits"]:
                 yield from page["hits"]["hits"]
                 more = {"scroll": "10m", "scroll_id": page["_scroll_id"]}
-                page = _whole(self.fetch("POST", "/_search/scroll", json=more))
+                page = _whole(self.api.fetch("POST", "/_search/scroll", json=more))
         finally:
             with suppress(AdpipeError):
-                self.fetch("DELETE", "/_search/scroll", json={"scroll_id": page["_scroll_id"]})
+                self.api.fetch("DELETE", "/_search/scroll", json={"scroll_id": page["_scroll_id"]})
 
     def documents(self, index: str) -> Iterator[tuple[str, str | None, Any]]:
         for hit in self._scroll(index):
@@ -182,8 +195,8 @@ class OpenSearchSink(SearchSink[OpenSearchSettings]):
         return {bucket["key"] for bucket in buckets}
 
     def stamped_indexes(self) -> set[str]:
-        fields = self.fetch("GET", f"/*/_mapping/field/{STAMP}") or {}
-        aliases = self.fetch("GET", "/*/_alias") or {}
+        fields = self.api.fetch("GET", f"/*/_mapping/field/{STAMP}") or {}
+        aliases = self.api.fetch("GET", "/*/_alias") or {}
         return {
             name
             for index, found in fields.items()
@@ -193,11 +206,8 @@ class OpenSearchSink(SearchSink[OpenSearchSettings]):
         }
 
     def swap(self, build: str, topics: Topics) -> None:
-        shadow = self.shadow(build)
-        try:
+        with closing(self.shadow(build)) as shadow:
             shadow._admin.swap(self.indexes_for(topics))
-        finally:
-            shadow.close()
         self._is_alias.clear()
         self._paused.clear()
 
@@ -205,11 +215,7 @@ class OpenSearchSink(SearchSink[OpenSearchSettings]):
         self._admin.discard(build)
 
     def check(self) -> Iterator[Finding]:
-        version = (self.fetch("GET", "/") or {}).get("version")
-        if not isinstance(version, dict):
-            yield Finding("error", "The server is not OpenSearch.", "Check the sink's `url`.")
-            return
-        yield Finding("ok", f"{version.get('distribution', 'elasticsearch')} {version['number']}.")
+        yield Finding("ok", f"{self.greet()}.")
         for name, index in self.indexes.items():
             for found in self._admin.describe(name).values():
                 mappings = found["mappings"]
@@ -217,12 +223,23 @@ class OpenSearchSink(SearchSink[OpenSearchSettings]):
                     yield Finding("warning", f"{name} is not refreshed until the pipeline is live.")
                 if mappings.get("_source"):
                     yield Finding("warning", f"{name} trims `_source`, which `verify` compares.")
-                yield from self.drift(name, index.mappings or {}, mappings)
+                settings = dict(_flat(index.settings or {}))
+                actual = dict.fromkeys(settings, "unset") | unpaused(found) | mappings
+                yield from drift(self.context.name, name, settings | (index.mappings or {}), actual)
 
 
 @lru_cache(maxsize=1024)
 def _stamp_member(stamp: str) -> bytes:
     return _encode({STAMP: stamp})[1:-1]
+
+
+def _flat(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Settings in the one spelling in which OpenSearch reports them."""
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+        else:
+            yield "index." + f"{prefix}{name}".removeprefix("index."), value
 
 
 def _reason(error: dict[str, Any]) -> str:

@@ -88,7 +88,11 @@ class WebhookSink(Sink[WebhookSettings]):
         self._format = open_format(settings, context.pipeline)
         self._keys = [signing_key(secret) for secret in settings.secret]
         self._client = HttpClient(
-            settings.url, tls=settings.tls, timeout=settings.timeout, headers=settings.all_headers()
+            settings.url,
+            tls=settings.tls,
+            timeout=settings.timeout,
+            headers=settings.all_headers(),
+            whole_answers=False,
         )
         self._senders = ThreadPoolExecutor(settings.concurrency, "webhook")
         #: By subject, the id of the refused message with which the next run will start.
@@ -137,7 +141,7 @@ class WebhookSink(Sink[WebhookSettings]):
                 rejections.append(Rejection(message, "it must not overtake a refused message"))
             elif refusal := self._send(message):
                 rejections.append(Rejection(message, refusal))
-                if getattr(self.context, "on_error", "stop") == "stop":
+                if self.context.on_error == "stop":
                     self._refused[subject] = message.id
             else:
                 self._refused.pop(subject, None)

@@ -1,7 +1,7 @@
 import email.utils
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -19,6 +19,13 @@ class Scripted(BaseHTTPRequestHandler):
             for name, value in {**headers, "Content-Length": 0}.items():
                 self.send_header(name, value)
             self.end_headers()
+
+    def do_POST(self):
+        self.send_response(200)
+        self.end_headers()
+        with suppress(OSError):
+            while True:
+                self.wfile.write(b"endless " * 1000)
 
     def log_message(self, *arguments):
         pass
@@ -54,6 +61,18 @@ def test_a_dropped_connection_passes_and_shows_no_secret(server):
     with pytest.raises(Unavailable, match="does not answer") as raised:
         server.client.request("GET")
     assert "secret" not in str(raised.value)
+
+
+def test_an_endless_answer_is_cut_short(server):
+    with closing(HttpClient(server.client.server, whole_answers=False)) as client:
+        assert client.request("POST").text.startswith("endless endless")
+
+
+@pytest.mark.parametrize("key", ["s3cret\n", "s3cret ", "s3cret\u2019"])
+def test_a_key_that_no_header_can_hold(key):
+    with pytest.raises(ConfigError, match="one line of ASCII") as raised:
+        HttpClient("http://127.0.0.1", headers={"Authorization": key})
+    assert "s3cret" not in str(raised.value)
 
 
 @pytest.mark.parametrize(

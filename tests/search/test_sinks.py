@@ -3,6 +3,7 @@
 import json
 import logging
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -34,16 +35,15 @@ class TestContract(SinkContract):
         # OpenSearch takes too long to start again, so its outage is that of the network.
         with Proxy(engine.server.port) as proxy:
 
-            class Outage:
-                def __enter__(self):
-                    proxy.refuse()
-                    proxy.cut()
-
-                def __exit__(self, *exception):
-                    proxy.resume()
+            @contextmanager
+            def outage():
+                proxy.refuse()
+                proxy.cut()
+                yield
+                proxy.resume()
 
             config = engine.sink(url=proxy.url(engine.server.url), pause_refresh=False)
-            yield Target(config, rows=rows, outage=Outage)
+            yield Target(config, rows=rows, outage=outage)
 
 
 class Front(BaseHTTPRequestHandler):
@@ -216,6 +216,28 @@ def test_doctor_notices_that_the_config_moved_on(engine, changes, name, tmp_path
         deliver(sink, [changes.put("a")])
     assert warnings(plain) == []
     assert [finding.fix for finding in warnings(picky)] == ["adpipe rebuild out"]
+    if engine.type == "opensearch":
+        for shards, count in ((1, 0), (2, 1)):
+            index = {"settings": {"index": {"number_of_shards": shards}}}
+            assert len(warnings(engine.sink(indexes={name: index}))) == count
+
+
+def test_the_other_engine_is_told_from_this_one(opensearch, meilisearch, tmp_path):
+    for kind, server in (("opensearch", meilisearch), ("meilisearch", opensearch)):
+        config = {"type": kind, "url": server.url}
+        with pytest.raises(AdpipeError, match="`url` and `type`"), open_sink(config, tmp_path):
+            pass
+
+
+@only_meilisearch
+def test_vectors_are_not_compared(engine, changes, name, tmp_path):
+    config = engine.sink(indexes={name: {"topics": [changes.topic]}})
+    message = altered(changes.put("a"), data={"a.b": 1, "_vectors": [0.5, 1]})
+    with open_sink(config, tmp_path) as sink:
+        assert deliver(sink, [message]) == []
+        (found,), (wanted,) = sink.records({}), sink.expected(message)
+    assert found.value == wanted.value
+    assert set(found.value) == {"a.b", "_id", "_adpipe"}
 
 
 @pytest.mark.parametrize(
