@@ -13,7 +13,9 @@ from adpipe.errors import AdpipeError, ConfigError, Unavailable
 from adpipe.registry import needs_extra
 from adpipe.settings import Tls
 
+#: Faults are told apart by these drivers' codes, so one that a URL names is not used.
 _DRIVERS = {
+    "sqlite": "sqlite",
     "mysql": "mysql+pymysql",
     "mariadb": "mysql+pymysql",
     "postgres": "postgresql+psycopg",
@@ -55,8 +57,8 @@ class Database:
             address = sa.make_url(url)
         except (sa.exc.ArgumentError, ValueError) as error:
             raise ConfigError(f"The URL of {what} is not a database URL.") from error
-        address = address.set(drivername=_DRIVERS.get(address.drivername, address.drivername))
-        self.dialect = address.get_backend_name().replace("mariadb", "mysql")
+        address = address.set(drivername=_DRIVERS.get(address.get_backend_name()))
+        self.dialect = address.get_backend_name()
         self.name = f"{what} {address.render_as_string(hide_password=True).partition('?')[0]}"
         if self.dialect not in _CLOCKS:
             raise ConfigError(f"adpipe cannot use {self.name}.", "Use SQLite, PostgreSQL or MySQL.")
@@ -64,13 +66,14 @@ class Database:
             _prepare_file(address.database, self.name)
         elif password is not None:
             address = address.set(password=password)
-        with needs_extra("postgresql"):
+        with needs_extra("postgresql"), self._named_options():
             self.engine = sa.create_engine(
                 address,
                 connect_args=_driver_options(self.dialect, address, tls, idle_limit),
                 pool_pre_ping=self.dialect != "sqlite",
                 hide_parameters=True,
             )
+        sa.event.listen(self.engine, "do_connect", self._connect)
         if self.dialect == "sqlite":
             sa.event.listen(self.engine, "connect", _set_pragmas)
         #: The database's own time in seconds, on which processes on all machines agree.
@@ -92,6 +95,19 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+    def _connect(self, dialect: Any, _record: object, arguments: Any, options: Any) -> Any:
+        with self._named_options():
+            return dialect.connect(*arguments, **options)
+
+    @contextmanager
+    def _named_options(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError, sa.exc.ArgumentError) as error:
+            raise ConfigError(
+                f"Cannot use {self.name}: {error}", "Check the options after the ? in its URL."
+            ) from error
 
     @contextmanager
     def _named_faults(self) -> Iterator[None]:

@@ -56,6 +56,8 @@ class HttpClient:
             raise ConfigError(f"The sink's `url` is not valid: {error}.") from error
         if parsed.scheme not in ("http", "https") or not parsed.host:
             raise ConfigError("The sink's `url` must have the form http(s)://host:port.")
+        if (parsed.port or 0) > 65535:  # the system would wrap it around, to some other port
+            raise ConfigError("The port in the sink's `url` is above 65535.")
         if tls and parsed.scheme == "http":
             raise ConfigError("The sink has `tls` but its `url` is http.", "Use an https URL.")
         if not all(re.fullmatch(r"([ -~]*[!-~])?", value) for value in (headers or {}).values()):

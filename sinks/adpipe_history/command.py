@@ -1,5 +1,6 @@
 """`adpipe history`."""
 
+import re
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +45,8 @@ def history(
     from adpipe_history.past import row_at
     from adpipe_history.reader import Query
 
+    if re.search("[\ud800-\udfff]", topic + key):
+        raise click.UsageError("TOPIC and KEY must be UTF-8 text, as they are in messages.")
     time = None if at is None else parse_time(at)
     with closing(choose(open_readers(config), pipeline, sink)) as reader:
         stored_key = find_key(reader, topic, key)

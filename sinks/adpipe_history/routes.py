@@ -32,6 +32,8 @@ _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _FAULTS = (AdpipeError, sa.exc.DBAPIError)
 _PRUNED = Refusal(410, "Retention has removed changes that follow this seq.")
 
+_NO_SOCKET = Refusal(426, "Open a WebSocket. The server needs: pip install 'adpipe[history]'")
+
 
 class _Filters(msgspec.Struct, forbid_unknown_fields=True):
     pipeline: str | None = None
@@ -64,6 +66,8 @@ class HistoryRoutes:
             Route("/history", self._page),
             Route("/history/openapi.json", _description),
             WebSocketRoute("/stream", self._stream),
+            # Where a WebSocket's request ends up if the server has no library for them.
+            Route("/stream", lambda request: _refuse(_NO_SOCKET)),
         ]
 
     def _page(self, request: Request) -> Response:

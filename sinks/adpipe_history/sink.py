@@ -180,7 +180,7 @@ class HistorySink(DatabaseSink[HistorySettings]):
         while not self._closed.wait(pause):
             pause = min(_PRUNE_EVERY, max(retention, 1))
             try:
-                if self._prune(round((time.time() - retention) * 1e6)) == _STEP:
+                if self._prune(round(max(0, time.time() - retention) * 1e6)) == _STEP:
                     pause = 0.02  # more to do; SQLite's lock is not fair, so give `write` a turn
             except (AdpipeError, sa.exc.DBAPIError) as error:
                 log.warning("Sink %s cannot remove old changes now: %s", self.context.name, error)

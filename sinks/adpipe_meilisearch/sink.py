@@ -33,6 +33,7 @@ class MeilisearchSettings(SearchSettings, frozen=True, kw_only=True):
     batch_bytes: Size = 32 * 2**20
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in self.indexes:
             if name != (legal := MeilisearchSink.index_name(name)):
                 raise ValueError(f"Meilisearch allows no index `{name}`; try `{legal}`")

@@ -2,6 +2,7 @@
 
 import re
 from typing import Any
+from urllib.parse import urlsplit
 
 from adpipe.plugin import Secret
 from adpipe_search.settings import IndexSettings, SearchSettings
@@ -22,6 +23,8 @@ class OpenSearchIndex(IndexSettings, frozen=True, kw_only=True):
         super().__post_init__()
         if "mappings" in (self.settings or ()):
             raise ValueError("`mappings` belongs beside `settings`, not inside it")
+        if not isinstance((self.mappings or {}).get("properties", {}), dict):
+            raise ValueError("`properties` must give a mapping for each field's name")
 
 
 class OpenSearchSettings(SearchSettings, frozen=True, kw_only=True):
@@ -32,8 +35,11 @@ class OpenSearchSettings(SearchSettings, frozen=True, kw_only=True):
     pause_refresh: bool = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in self.indexes:
             if name != (legal := index_name(name)):
                 raise ValueError(f"OpenSearch allows no index `{name}`; try `{legal}`")
         if self.password and self.api_key:
             raise ValueError("give either `password` or `api_key`")
+        if self.password and not (self.user or urlsplit(self.url).username):
+            raise ValueError("`password` needs a `user`")

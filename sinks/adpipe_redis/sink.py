@@ -19,6 +19,7 @@ from redis.retry import Retry
 from adpipe import Message
 from adpipe.plugin import (
     AdpipeError,
+    ConfigError,
     Duration,
     Finding,
     Receipt,
@@ -99,7 +100,10 @@ class RedisSink(Sink[RedisSettings]):
         self._keyless: set[str] = set()
         address = urlsplit(settings.url)
         self._server = f"Redis at {address.netloc.rpartition('@')[2] or address.path}"
-        self._client = _client(settings)
+        try:
+            self._client = _client(settings)
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"The `url` of sink {context.name} is not valid: {error}") from error
 
     def open(self) -> None:
         with self._named_faults():
@@ -202,7 +206,7 @@ class RedisSink(Sink[RedisSettings]):
                 raise Unavailable(f"Cannot use {self._server}: {error}") from error
             raise AdpipeError(
                 f"{self._server} refuses a command: {error}",
-                "The sink needs one primary, outside a cluster, that allows EVAL and SCAN.",
+                "`url` must name a database of one primary, in no cluster, that allows EVAL.",
             ) from error
 
 
@@ -229,4 +233,6 @@ def _client(settings: RedisSettings) -> redis.Redis:
         options |= {"ssl_ca_certs": tls.ca, "ssl_certfile": tls.cert, "ssl_keyfile": tls.key}
         options["ssl_cert_reqs"] = "required" if tls.verify else "none"
         options["ssl_check_hostname"] = tls.verify
-    return redis.Redis.from_pool(redis.ConnectionPool(**options))
+    pool = redis.ConnectionPool(**options)
+    pool.make_connection()  # connects to nothing, but refuses an unknown option
+    return redis.Redis.from_pool(pool)

@@ -28,3 +28,9 @@ class SearchSettings(SinkSettings, frozen=True, kw_only=True):
     timeout: Duration = 60
     #: The most bytes of documents in one request; a larger document goes alone.
     batch_bytes: Size = 5 * 2**20
+
+    def __post_init__(self) -> None:
+        if "?" in self.url or "#" in self.url:
+            raise ValueError("`url` names the server, and takes no ? or #")
+        if self.timeout <= 0:
+            raise ValueError("`timeout` must be above zero")

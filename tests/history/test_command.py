@@ -27,9 +27,11 @@ def test_from_mysql_to_the_command_and_the_supervisors_routes(mysql, name, tmp_p
     project = Project(tmp_path, source, SINKS, settings={"http": {"listen": address}})
     assert json.loads(history("--at", "now", "--json"))["state"] == "unknown"
     project.run()
+    (start,) = mysql.query("SHOW BINARY LOG STATUS")
     sql("INSERT INTO ads VALUES (7, 'lamp\x1b[2J', 1)", "UPDATE ads SET bid = 2", "DELETE FROM ads")
     project.run()
-    assert project.cli("position", "set", "--earliest").exit_code == 0
+    place = ["--file", start["File"], "--offset", str(start["Position"])]
+    assert project.cli("position", "set", *place).exit_code == 0
     project.run()
 
     changes = [json.loads(line) for line in history("--json").splitlines()]
@@ -40,6 +42,7 @@ def test_from_mysql_to_the_command_and_the_supervisors_routes(mysql, name, tmp_p
     assert 'title: "lamp\\u001b[2J"' in history("--at", changes[1]["time"])
     assert "did not exist" in history("--at", "now")
     assert project.cli("history", "t", "7", "--at", "teatime").exit_code == 2
+    assert project.cli("history", "t", "\udcff").exit_code == 2
 
     def page():
         try:
@@ -50,6 +53,7 @@ def test_from_mysql_to_the_command_and_the_supervisors_routes(mysql, name, tmp_p
 
     with project.start() as run:
         assert wait_until(page)["changes"] == [changes[1]]
+        assert "adpipe[history]" in httpx.get(f"http://{address}/stream", trust_env=False).text
         with connect(f"ws://{address}/stream?after={changes[1]['seq']}", proxy=None) as stream:
             sql("INSERT INTO ads VALUES (8, 'live', 3)")
             assert [json.loads(stream.recv(60))["key"]["id"] for _ in range(2)] == [7, 8]

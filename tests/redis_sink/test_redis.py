@@ -146,6 +146,8 @@ def test_tls_and_a_password(tmp_path):
         ({"keys": {"a": "x:{key}", "b": "x:{key}"}}, "overwrite"),
         ({"url": "redis://127.0.0.1/cache"}, "number"),
         ({"tls": {}}, "rediss"),
+        ({"url": "redis://127.0.0.1:x"}, "not valid"),
+        ({"url": "redis://127.0.0.1?colour=red"}, "colour"),
     ],
 )
 def test_bad_settings(tmp_path, settings, words):

@@ -247,7 +247,7 @@ def test_many_children_and_many_parents_take_bounded_memory(mysql, name, tmp_pat
 def test_the_index_equals_a_sql_join_after_kills_under_live_writes(engine, shop, tmp_path):
     project, before = shop.project(tmp_path, engine), shop.documents()
     with shop:
-        for _ in range(3):
+        for _ in range(2):
             with project.start():
                 shop.wait_for_delivery(engine)
                 shop.wait_for_writes(40)

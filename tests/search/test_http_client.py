@@ -77,7 +77,12 @@ def test_a_key_that_no_header_can_hold(key):
 
 @pytest.mark.parametrize(
     ("url", "tls"),
-    [("ftp://127.0.0.1", None), ("http://127.0.0.1:x", None), ("http://127.0.0.1", Tls())],
+    [
+        ("ftp://127.0.0.1", None),
+        ("http://127.0.0.1:x", None),
+        ("http://127.0.0.1:99999", None),
+        ("http://127.0.0.1", Tls()),
+    ],
 )
 def test_a_bad_url(url, tls):
     with pytest.raises(ConfigError, match="`url`"):

@@ -17,7 +17,7 @@ BASELINE = {"path": "baselines"}
 def rebuild(project, *arguments):
     outcome = project.cli("rebuild", "search", "--json", *arguments)
     assert outcome.exit_code == 0, outcome.stderr
-    return outcome.stdout and outcome.json()
+    return outcome.json()
 
 
 @contextmanager
@@ -82,7 +82,7 @@ def test_look_first_then_swap(engine, shop, tmp_path):
     engine.drop(place)
     outcome = project.cli("rebuild", "search", "--swap")
     assert (outcome.exit_code, "is gone" in outcome.stderr) == (1, True)
-    rebuild(project, "--discard")
+    assert rebuild(project, "--discard") == {"discarded": True}
     assert engine.documents(shop.name) == shop.documents()
     assert len(engine.indexes(shop.name)) == 1
 

@@ -255,6 +255,20 @@ def test_bad_settings(kind, index, problem, tmp_path):
         make_sink({"type": kind, "url": "http://127.0.0.1", "indexes": index}, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("settings", "problem"),
+    [
+        ({"url": "http://127.0.0.1/?pretty"}, "takes no"),
+        ({"timeout": 0}, "above zero"),
+        ({"password": "open sesame"}, "needs a `user`"),
+        ({"indexes": {"ads": {"mappings": {"properties": ["title"]}}}}, "each field"),
+    ],
+)
+def test_bad_settings_of_opensearch(settings, problem, tmp_path):
+    with pytest.raises(ConfigError, match=problem):
+        make_sink({"type": "opensearch", "url": "http://127.0.0.1"} | settings, tmp_path)
+
+
 @only_opensearch
 def test_a_late_request_changes_nothing(engine, changes, tmp_path, caplog):
     late = [changes.put("a", "old"), changes.put("b", "deleted since")]

@@ -170,3 +170,13 @@ def test_the_password_can_stand_apart(mysql, name, tmp_path):
         for finding in make_sink(config | {"password": password}, tmp_path).check()
     ]
     assert levels == ["ok", "error"]
+
+
+def test_the_urls_driver_is_ignored_and_its_options_are_checked(mysql, tmp_path):
+    server = f"mysql+mysqldb://root@{mysql.host}:{mysql.port}/sys"
+    urls = (server, f"{server}?useSSL=false", f"{server}?port=x")
+    good, *bad = (
+        f for url in urls for f in make_sink({"type": "sql", "url": url}, tmp_path).check()
+    )
+    assert good.level == "ok"
+    assert ["options after the ?" in finding.fix for finding in bad] == [True, True]

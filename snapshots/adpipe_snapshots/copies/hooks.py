@@ -68,7 +68,8 @@ def verify(
 
 def _say_verified(report: dict[str, Any], found: int, repair: bool) -> None:
     for entry in report["differences"]:
-        key = f"  key {encode(entry['key']).decode()}" if entry["key"] else ""
+        is_news = entry["key"] and not entry["id"].startswith('{"')  # some sinks' ids are keys
+        key = f"  key {encode(entry['key']).decode()}" if is_news else ""
         holder = f"  (the pipeline {entry['held_by']} has that id)" if "held_by" in entry else ""
         say(f"{entry['kind']:<10} {entry['place']}  id {entry['id']}{key}{holder}")
     if unlisted := found - len(report["differences"]):
@@ -116,7 +117,9 @@ def rebuild(
         raise click.UsageError("--swap and --discard go with no other of these options.")
     with rebuilding(config, pipeline, sink) as work:
         if discard:
-            work.discard()
+            found = work.discard()
+            words = "The new copy is dropped." if found else "There is no new copy to drop."
+            print_json({"discarded": found}) if as_json else say(words)
             return
         if not swap:
             with progress_bar("Rebuild") as show:

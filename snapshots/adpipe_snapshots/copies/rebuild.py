@@ -71,12 +71,14 @@ class Rebuild:
                         raise
                     log.warning("An earlier rebuild failed: %s", error.problem)
 
-    def discard(self) -> None:
+    def discard(self) -> bool:
+        """Returns whether there was anything to drop."""
         if noted := self._notes.get(BUILD):
             # From here on the shadow may be partly gone, and must not be swapped in.
             self._notes.put(BUILD, Build(id=noted["id"]))
             self._copy.discard(noted["id"])
             self._notes.put(BUILD, None)
+        return bool(noted)
 
     def build(self, fresh: bool, show: Callable[[int, int | None], None]) -> None:
         self._own_holdings()
