@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from adpipe.plugin import AdpipeError, Finding
+from adpipe_mysql.binlog.control import OLDEST_MYSQL
 from adpipe_mysql.connection import Connection, quote
 
 #: Each variable's value, and what goes wrong without it.
@@ -28,12 +29,12 @@ def require(connection: Connection) -> None:
 
 
 def essentials(connection: Connection) -> Iterator[Finding]:
-    oldest = (10, 5) if connection.mariadb else (8, 0, 17)
+    oldest = (10, 5) if connection.mariadb else OLDEST_MYSQL
     if connection.version < oldest:
         yield Finding(
             "error",
             f"{connection} is too old.",
-            "Upgrade to MySQL 8.0.17, MariaDB 10.5 or a later version.",
+            "Upgrade to MySQL 8.0.28, MariaDB 10.5 or a later version.",
         )
         return
     yield from log_settings(connection)

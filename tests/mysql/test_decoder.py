@@ -108,6 +108,13 @@ def test_an_unknown_event_stops_even_if_it_calls_itself_ignorable(recording, fla
         assert [change[1] for change in changes(decoder.take().events)] == [1, 2]
 
 
+def test_a_file_from_before_an_upgrade_is_refused(recording):
+    rotate, description = recording.events[:2]
+    old = description[:21] + b"8.0.20-11".ljust(50, b"\0") + description[71:]
+    with pytest.raises(AdpipeError, match="too old"):
+        recording.decode(framed([rotate, old]))
+
+
 def test_an_incident_marks_everything_stale(recording):
     at = place_of(recording, codes.XID) + 1
     incident = struct.pack("<IBIIIHHB", 0, codes.INCIDENT, 1, 0, 0, 0, 1, 0)

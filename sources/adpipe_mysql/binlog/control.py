@@ -1,6 +1,7 @@
 """The events that hold no rows and come too seldom for their speed to matter."""
 
 import io
+import re
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from adpipe_mysql.position import MariaDBGtids, MySQLGtids
 
 #: No server writes a larger event.
 MAX_EVENT: Final = (1 << 30) + (1 << 20)
+#: Some earlier ones leave YEAR out of a table map's signs, which shifts those of other columns.
+OLDEST_MYSQL: Final = (8, 0, 28)
 _THREAD_SPECIFIC: Final = 4
 
 
@@ -50,6 +53,13 @@ def query(event: bytes) -> Query:
             break
     temporary = bool(native.little(event, 17, 2) & _THREAD_SPECIFIC)
     return Query(database, text, collation, sql_mode, temporary)
+
+
+def too_old(description: bytes) -> bool:
+    """Whether a file was written by a MySQL whose log is not read rightly."""
+    version = native.cut(description, HEADER + 2, HEADER + 52)
+    numbers = tuple(map(int, re.findall(rb"[0-9]+", version)[:3]))
+    return numbers < OLDEST_MYSQL
 
 
 def rotation(event: bytes) -> tuple[str, int]:

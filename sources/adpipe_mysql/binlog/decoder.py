@@ -221,6 +221,11 @@ class Decoder:
                     "Choose a new position with `adpipe position set`, then run "
                     "`adpipe verify --repair` or `adpipe rebuild`.",
                 )
+            if control.too_old(event):
+                raise AdpipeError(
+                    f"{self.stretch.file} was written by a MySQL that is too old to be read.",
+                    "Choose a file from after the upgrade, with `start` or `adpipe position set`.",
+                )
         self.boundary = self.offset
 
     def _dispatch(self, event: bytes, kind: int) -> None:
