@@ -20,11 +20,8 @@ log = logging.getLogger(__name__)
 
 def backoff(failures: int, first: float = 0.1, longest: float = LONGEST_WAIT) -> float:
     """Seconds to wait after this many failures in a row."""
-    import tenacity
-
-    state = tenacity.RetryCallState(tenacity.Retrying(), None, (), {})
-    state.attempt_number = failures
-    return tenacity.wait_exponential(first, max(first, longest))(state) * random.uniform(1, 1.2)
+    doubled = first * 2.0 ** min(failures - 1, 30)
+    return min(doubled, max(first, longest)) * random.uniform(1, 1.2)
 
 
 def retrying(

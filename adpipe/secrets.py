@@ -5,7 +5,7 @@ import re
 # adpipe never formats a secret itself; this is the net under libraries and handlers that do.
 # A shorter secret is left alone, because masking "no" everywhere would both garble and reveal it.
 _SHORTEST_MASKED = 6
-_URL_PASSWORD = re.compile(r"(://[^\s/:@]*:)\S*@")
+_URL_PASSWORD = re.compile(r"(?i)(://[^\s/:@]*:)[^\s/]*(?=@)|([?&]password=)[^\s&\"']+")
 _known: set[str] = set()
 
 
@@ -18,7 +18,7 @@ def protect(secret: str) -> str:
 
 def redact(text: str) -> str:
     """`text` without the passwords of URLs and without any secret from the config."""
-    text = _URL_PASSWORD.sub(r"\1***@", text)
+    text = _URL_PASSWORD.sub(r"\1\2***", text)
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, "***")
     return text

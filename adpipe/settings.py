@@ -31,7 +31,8 @@ def _measure(text: str, units: dict[str, Any], example: str) -> float:
     parts = list(_AMOUNT.finditer(spelling))
     whole = "".join(part[0] for part in parts) == spelling
     lacks_unit = len(parts) > 1 and not all(part[2] for part in parts)
-    if not parts or not whole or lacks_unit or any(part[2] not in units for part in parts):
+    unknown_unit = any(part[2] not in units for part in parts)
+    if not parts or not whole or lacks_unit or unknown_unit or len(spelling) > 40:
         raise ValueError(f"{text!r} is not {example}")
     return float(sum(float(part[1]) * units[part[2]] for part in parts))
 
@@ -57,6 +58,11 @@ def parse_url(text: str) -> str:
         )
     protect(unquote(protect(password)))
     return text
+
+
+def in_url(folder: Path) -> str:
+    """A folder as part of a SQLite URL, where these two characters have meanings."""
+    return str(folder).replace("%", "%25").replace("?", "%3F")
 
 
 #: Seconds.

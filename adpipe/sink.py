@@ -39,7 +39,7 @@ class SinkContext:
     report: Callable[[str | None], None] = lambda trouble: None
     #: Set when the pipeline gives up on this sink; waits should end then (`retrying(stop=...)`).
     closing: threading.Event = field(default_factory=threading.Event)
-    #: Raises `LeaseLost` unless this process is surely still the pipeline's one writer. The
+    #: Raises `Unavailable` unless this sink is surely still the pipeline's one writer. The
     #: pipeline calls it before each `write`; a sink that retries or queues calls it again.
     check_lease: Callable[[], None] = lambda: None
     #: The same across restarts; another after each `position set`, and with new state.

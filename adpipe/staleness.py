@@ -3,7 +3,7 @@
 import shlex
 from typing import Literal, NamedTuple
 
-Cause = Literal["source", "truncate", "dead letter", "position", "handler", "job"]
+Cause = Literal["source", "truncate", "dead letter", "undelivered", "position", "handler"]
 
 
 class Staleness(NamedTuple):

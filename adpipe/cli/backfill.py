@@ -35,17 +35,17 @@ def backfill(
 
     An interrupted backfill goes on where it was, when the pipeline or this command runs again.
     """
-    from adpipe.runtime import State, run_job
+    from adpipe.runtime import run_job
 
     chosen = config.pipeline(pipeline)
     if cancel:
-        with State(config) as state:
-            jobs = state.pipeline(chosen.name).jobs
-            scans = [job for job in jobs.pending() if job.kind in ("backfill", "snapshot")]
-            for job in scans:
-                jobs.remove(job.id)
-        if not scans:
+        result = run_job(config, pipeline, "cancel scans")
+        if not result["cancelled"]:
             raise AdpipeError("No backfill or snapshot is under way.")
+        if as_json:
+            print_json(result)
+        else:
+            say(f"Cancelled: {result['cancelled']}.")
         return
     if not tables:
         raise click.UsageError('Name the tables, or "*" for all.')

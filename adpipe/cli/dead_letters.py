@@ -7,7 +7,6 @@ import msgspec
 from adpipe.cli.shared import (
     config_option,
     json_option,
-    pipeline_argument,
     pipeline_option,
     print_json,
     say,
@@ -25,15 +24,16 @@ def dead_letters() -> None:
 
 
 @dead_letters.command("list")
-@pipeline_argument
+@click.argument("name", metavar="[PIPELINE]", required=False)
 @config_option
+@pipeline_option
 @json_option
-def list_(pipeline: str | None, config: "Config", as_json: bool) -> None:
+def list_(name: str | None, pipeline: str | None, config: "Config", as_json: bool) -> None:
     """Show the dead letters, oldest first."""
     from adpipe.state import State
 
     with State(config) as state:
-        letters = state.pipeline(config.pipeline(pipeline).name).dead_letters
+        letters = state.pipeline(config.pipeline(name or pipeline).name).dead_letters
         if as_json:  # streamed, as there may be millions
             click.echo("[", nl=False)
             for count, (number, letter) in enumerate(letters.all()):

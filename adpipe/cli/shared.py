@@ -89,6 +89,8 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int | None], None]]:
 def source_at(url: str) -> dict[str, Any]:
     """The config's `source` for a URL, or for the path of a folder."""
     scheme, is_url, rest = url.partition("://")
+    if not is_url and "@" in url and not Path(url).is_dir():
+        raise ConfigError("The URL lacks its scheme, such as mysql://.")  # it may hold a password
     if not is_url or scheme == "file":
         return {"type": "files", "path": str(Path(unquote(rest) if is_url else url).absolute())}
     names = [point.name for point in registry.entry_points("sources")]

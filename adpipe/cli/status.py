@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from adpipe.cli.shared import config_option, json_option, pipeline_option, print_json, say
+from adpipe.errors import ConfigError
 from adpipe.patterns import Patterns
 from adpipe.settings import parse_duration
 
@@ -105,6 +106,7 @@ def clear(
             for mark in state.pipeline(config.pipeline(pipeline).name).stale.all()
             if mark.staleness.table in Patterns(tables) and (not sinks or mark.sink in sinks)
         ]
-    if marks:
-        run_job(config, pipeline, "clear stale", {"marks": marks})
+    if not marks:
+        raise ConfigError("No stale mark matches.", "`adpipe status` lists them.")
+    run_job(config, pipeline, "clear stale", {"marks": marks})
     say(f"Marks cleared: {len(marks)}.")

@@ -11,6 +11,7 @@ import click
 from adpipe.cli.shared import chosen_place, place_options, source_at, source_option, with_options
 from adpipe.errors import ConfigError
 from adpipe.processes import on_signal
+from adpipe.settings import in_url
 
 
 @click.command()
@@ -41,7 +42,7 @@ def tail(
     # A name of its own, since a server tells its readers apart by it.
     pipelines = {f"tail-{uuid.uuid4().hex[:6]}": {"source": source, "sinks": sinks}}
     with tempfile.TemporaryDirectory(prefix="adpipe-tail-") as folder:
-        document = {"state": f"sqlite:///{folder}/state.db", "pipelines": pipelines}
+        document = {"state": f"sqlite:///{in_url(Path(folder))}/state.db", "pipelines": pipelines}
         try:
             config = load_config(Path("tail"), json.dumps(document, ensure_ascii=False).encode())
         except ConfigError as error:

@@ -14,6 +14,7 @@ from adpipe.config.document import compose, read_file
 from adpipe.config.sections import FileSettings, HttpSettings, PipelineSettings, StateSettings
 from adpipe.errors import ConfigError
 from adpipe.registry import suggestion
+from adpipe.settings import in_url
 from adpipe.sink import Sink, SinkContext
 from adpipe.source import Source, SourceContext, Store
 
@@ -76,7 +77,7 @@ def load_config(path: str | Path, text: bytes | None = None) -> Config:
     path = Path(os.path.abspath(path))
     text = read_file(path) if text is None else text
     file: FileSettings = Converter(path).convert(compose(path, text), FileSettings)
-    state = file.state or f"sqlite:///{path.parent / 'adpipe.db'}"
+    state = file.state or f"sqlite:///{in_url(path.parent)}/adpipe.db"
     state = StateSettings(url=state) if isinstance(state, str) else state
     common: dict[str, Any] = {"folder": path.parent, "state": state, "lease": file.lease}
     pipelines = {

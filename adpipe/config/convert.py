@@ -17,6 +17,7 @@ from adpipe import registry
 from adpipe.config.document import DEEPEST_NESTING
 from adpipe.config.substitution import substitute
 from adpipe.errors import ConfigError
+from adpipe.settings import in_url
 
 # Aliases can make a small file stand for an enormous one.
 MOST_VALUES = 200_000
@@ -142,11 +143,12 @@ class Converter:
             raise ValueError(str(error).replace("`int`", "a number")) from None
 
     def _absolute(self, location: str) -> str:
+        scheme, folder = "", str(self._path.parent)
         if sqlite := _SQLITE.fullmatch(location):
-            return sqlite[1] + self._absolute(sqlite[2])
-        if location == "-" or "://" in location:
+            scheme, folder, location = sqlite[1], in_url(self._path.parent), sqlite[2]
+        elif location == "-" or "://" in location:
             return location
-        return os.path.abspath(self._path.parent / os.path.expanduser(location))
+        return scheme + os.path.abspath(os.path.join(folder, os.path.expanduser(location)))
 
     def _entries(self, node: Node, trail: Trail) -> dict[str, tuple[Node, Node]]:
         """A mapping's keys and values by name, with `<<` merged in."""

@@ -66,6 +66,13 @@ class PipelineSettings(Settings, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not self.sinks:
             raise ValueError("`sinks` needs at least one sink")
+        if self.max_in_flight_bytes < 1:
+            raise ValueError("`max_in_flight_bytes` must be above zero")
+        if self.source.settings.tables == []:
+            raise ValueError("the source's `tables` is empty, so every change would be dropped")
+        for name, sink in self.sinks.items():
+            if sink.settings and sink.settings.topics == []:
+                raise ValueError(f"the `topics` of {name} is empty, so it would be sent nothing")
 
 
 class StateSettings(Settings, frozen=True, kw_only=True):

@@ -28,7 +28,7 @@ def substitute(text: str, folder: Path) -> str:
 
 def _resolve(reference: str, folder: Path) -> str:
     if reference.startswith("file:"):
-        path = folder / Path(reference.removeprefix("file:").strip()).expanduser()
+        path = folder / os.path.expanduser(reference.removeprefix("file:").strip())
         try:
             return protect(path.read_text("utf-8-sig").rstrip("\n"))
         except (OSError, UnicodeError) as error:

@@ -1,24 +1,35 @@
 """Calls the handlers of one event, and gives its finished messages."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
 
-from adpipe.dispatch.finishing import Finisher, check, each_message, split_key_change
+from adpipe.dispatch.finishing import Finisher, check, each_message, split_key_changes
 from adpipe.dispatch.routing import Method, Router
 from adpipe.dispatch.topics import TopicLedger
 from adpipe.events import ROW_OPS, Event, Message
 from adpipe.handler import Handler
+from adpipe.patterns import Patterns
 from adpipe.staleness import Staleness
 
 
 class Caller:
-    def __init__(self, router: Router, ledger: TopicLedger, finisher: Finisher) -> None:
+    def __init__(
+        self,
+        router: Router,
+        ledger: TopicLedger,
+        finisher: Finisher,
+        owned_tables: Callable[[], list[str]],
+        keeps_rows: bool,
+    ) -> None:
+        """With `keeps_rows` a handler gets copies, as its event may be tried again or stored."""
         self._router = router
         self._ledger = ledger
         self._finish = finisher.finish
-        self._method: Method | None = None
+        self._owned_tables = owned_tables
+        self._keeps_rows = keeps_rows
+        self._method: Callable[..., Any] | None = None
 
     @property
     def last_called(self) -> str:
@@ -26,16 +37,22 @@ class Caller:
         owner = getattr(self._method, "__self__", None)
         return f"{type(owner).__name__}.{getattr(self._method, '__name__', 'handler')}"
 
+    def prepare(self, handlers: Iterable[Handler], events: Sequence[Event[Any]]) -> None:
+        for handler in handlers:
+            if share := [e for e in events if e.op in ROW_OPS and self._reaches(e, handler)]:
+                self._method = handler.prepare
+                handler.prepare(share)
+
     def messages(self, event: Event[Any], stale: list[Staleness]) -> Iterable[Message]:
         """What a handler yields is asked for only as the result is iterated. Adds to `stale`."""
         op, table = event.op, event.table
         if op not in ROW_OPS:
-            return self._of_table(event, stale)
+            return self._finished(event, self._of_table(event, stale))
         methods = self._router[table].methods["snapshot" if event.snapshot else op]
         if len(methods) != 1:
-            return self._of_row(event, self._call_each(methods, event))
+            return self._finished(event, self._call_each(methods, event))
         self._method = method = methods[0]
-        message = method(event)
+        message = method(_with_own_rows(event) if self._keeps_rows else event)
         # Most changes are one message under the event's own key, which needs no check or split.
         if (
             type(message) is Message
@@ -47,22 +64,24 @@ class Caller:
             and not (key and event.overwritten and not event.overwritten.keys().isdisjoint(key))
         ):
             return (self._finish(message, event, 0),)
-        return self._of_row(event, each_message(message))
+        return self._finished(event, each_message(message))
+
+    def _reaches(self, event: Event[Any], handler: Handler) -> bool:
+        methods = self._router[event.table].methods["snapshot" if event.snapshot else event.op]
+        return any(getattr(method, "__self__", None) is handler for method in methods)
 
     def _call_each(self, methods: list[Method], event: Event[Any]) -> Iterator[Message]:
         for method in methods:
             self._method = method
             # One handler's edits to a row must not show in the next one's.
-            own = event if method is methods[-1] else _with_own_rows(event)
-            yield from each_message(method(own))
+            is_last_use = method is methods[-1] and not self._keeps_rows
+            yield from each_message(method(event if is_last_use else _with_own_rows(event)))
 
-    def _of_row(self, event: Event[Any], given: Iterable[Message]) -> Iterator[Message]:
-        count = 0
-        for message in given:
-            self._note(check(message))
-            for half in split_key_change(message):
-                yield self._finish(half, event, count)
-                count += 1
+    def _finished(self, event: Event[Any], given: Iterable[Message]) -> Iterator[Message]:
+        for count, message in enumerate(split_key_changes(map(check, given))):
+            if message.op != "event":
+                self._ledger.note(message.event.table, message.topic)
+            yield self._finish(message, event, count)
 
     def _of_table(self, event: Event[Any], stale: list[Staleness]) -> Iterator[Message]:
         if event.op == "stale":
@@ -71,7 +90,7 @@ class Caller:
             return
         tables = event.row["tables"] if event.op == "commit" else [event.table]
         wanted = [method for table in tables for method in self._router[table].methods[event.op]]
-        count, cleared = 0, set()
+        cleared = set()
         for method in dict.fromkeys(wanted):
             self._method = method
             for message in map(check, each_message(method(event))):
@@ -79,18 +98,25 @@ class Caller:
                     if self._shares(message.topic, event, method):
                         continue
                     cleared.add(message.topic)
-                self._note(message)
-                yield self._finish(message, event, count)
-                count += 1
+                yield message
         if event.op == "truncate" and (reason := self._leftovers(event.table, cleared)):
             stale.append(Staleness(event.table, "truncate", reason, vanished=True))
 
     def _shares(self, topic: str, event: Event[Any], method: Method) -> bool:
         """Whether clearing `topic` could remove the rows of another table."""
+        if self._ledger.is_shared(topic, event.table):
+            return True
         claims = getattr(method, "__self__", Handler).tables
-        # Rows may have reached consumers by a baseline alone, unseen by the ledger.
-        may_merge = list(claims) != [event.table] and event.schema.short_name not in topic
-        return may_merge or self._ledger.is_shared(topic, event.table)
+        if topic is event.table or list(claims) == [event.table]:  # `is`: the handler gave none
+            return False
+        # Rows may have reached consumers by a baseline alone, unseen by the ledger. So the topic
+        # must name this table, and in a way that no other table of the handler shares.
+        name, claimed = event.schema.short_name, Patterns(claims)
+        return name not in topic or any(
+            name in other and other in claimed and not self._ledger.topics.get(other)
+            for other in self._owned_tables()
+            if other != event.table
+        )
 
     def _leftovers(self, table: str, cleared: set[str]) -> str | None:
         """Why a truncate has left rows in some copy, if it has."""
@@ -103,11 +129,12 @@ class Caller:
             return f"it was truncated, but its topic {kept[0]} is shared or was not cleared"
         return None if cleared else "it was truncated, and no topic of its own was cleared"
 
-    def _note(self, message: Message) -> None:
-        if message.op != "event":
-            self._ledger.note(message.event.table, message.topic)
-
 
 def _with_own_rows(event: Event[Any]) -> Event[Any]:
-    rows = {name: getattr(event, name) for name in ("row", "old", "overwritten")}
-    return msgspec.structs.replace(event, **{n: row and dict(row) for n, row in rows.items()})
+    old, overwritten = event.old, event.overwritten
+    return msgspec.structs.replace(
+        event,
+        row=dict(event.row),
+        old=old and dict(old),
+        overwritten=overwritten and dict(overwritten),
+    )

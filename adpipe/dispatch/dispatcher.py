@@ -24,7 +24,7 @@ from adpipe.dispatch.routing import Router
 from adpipe.dispatch.topics import TopicLedger
 from adpipe.encoding import encode
 from adpipe.errors import AdpipeError, ConfigError, HandlerError, Stop, Unavailable, users_traceback
-from adpipe.events import ROW_OPS, Event, Message, Place
+from adpipe.events import Event, Message, Place
 from adpipe.handler import Handler
 from adpipe.retry import backoff
 from adpipe.scan import Chunk, Scanner
@@ -87,7 +87,8 @@ class Dispatcher:
         self.router = Router(claiming, default, pipeline.source.settings.tables)
         self.captures = self.router.captures
         finisher = Finisher(pipeline.name, numbers, pipeline.source.cls.to_json)
-        self._caller = Caller(self.router, self.ledger, finisher)
+        keeps_rows = pipeline.retry.attempts > 1 or pipeline.on_error == "dead_letter"
+        self._caller = Caller(self.router, self.ledger, finisher, self.owned_tables, keeps_rows)
         self.wants_commits = any(hasattr(handler, "on_commit") for handler in self.handlers)
         self._preparing = [h for h in self.handlers if type(h).prepare is not Handler.prepare]
 
@@ -111,7 +112,11 @@ class Dispatcher:
 
     @property
     def versions(self) -> dict[str, str]:
-        return {type(handler).__qualname__: str(handler.version) for handler in self.handlers}
+        """By the name of the class. Classes that share a name share an entry."""
+        versions: dict[str, list[str]] = {}
+        for cls, handler in {type(handler): handler for handler in self.handlers}.items():
+            versions.setdefault(cls.__qualname__, []).append(str(handler.version))
+        return {name: ", ".join(some) for name, some in versions.items()}
 
     def owned_tables(self) -> list[str]:
         """The names of the tables that handlers claim, as far as they can be known."""
@@ -176,13 +181,15 @@ class Dispatcher:
         """Yields at least one part. `dead_letters` overrides the config's `on_error`."""
         if self._stage is None and events:  # a handler may count on hearing of a stage first
             self.on_stage("snapshot" if events[0].snapshot else "live")
-        self._prepare(events)
+        unprepared = not self._prepared(events)
         part, messages_of = Part(), self._caller.messages
         for event in events:
             failures = 0
             while True:
                 self.current, kept = event, len(part.messages)
                 try:
+                    if unprepared:
+                        self._caller.prepare(self._preparing, [event])
                     for message in messages_of(event, part.stale):
                         if part.size > _PART_BYTES:
                             part.unfinished, self.current = event, None
@@ -239,16 +246,17 @@ class Dispatcher:
         position = self._pipeline.make_source().describe(event.position)
         return f"the {event.op} in {event.table}{key}, at {position}"
 
-    def _prepare(self, events: Sequence[Event[Any]]) -> None:
-        for handler in self._preparing:
-            share = [e for e in events if e.op in ROW_OPS and self._reaches(e, handler)]
-            if share:
-                self.current = share[0]
-                self._call(handler, "prepare", share)
-
-    def _reaches(self, event: Event[Any], handler: Handler) -> bool:
-        methods = self.router[event.table].methods["snapshot" if event.snapshot else event.op]
-        return any(getattr(method, "__self__", None) is handler for method in methods)
+    def _prepared(self, events: Sequence[Event[Any]]) -> bool:
+        """False if a handler's `prepare` raised: event by event, the one to blame is found."""
+        if self._preparing and events:
+            self.current = events[0]
+            try:
+                self._caller.prepare(self._preparing, events)
+            except (Stop, AdpipeError):
+                raise
+            except (Exception, SystemExit):
+                return False
+        return True
 
     def _make(self, spec: HandlerSpec) -> Handler:
         try:

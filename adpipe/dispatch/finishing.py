@@ -78,19 +78,32 @@ def _not_a_message(value: object) -> AdpipeError:
     )
 
 
-def split_key_change(message: Message) -> tuple[Message, ...]:
+def split_key_changes(messages: Iterable[Message]) -> Iterator[Message]:
     """A message whose row has left one key for another becomes a delete and a write."""
-    earlier = _earlier_key(message)
-    if earlier is None or message.op == "event":
-        return (message,)
-    event = message.event
-    # A handler's own data may leave out what the row must not reveal.
-    removed = event.old if message.data is event.row and event.old is not None else earlier
-    op = "delete" if message.op == "delete" else "write"
-    return (
-        Message(message.topic, "delete", earlier, removed, None, event),
-        Message(message.topic, op, message.key, message.data, None, event),
-    )
+    # Keys that the row has left, but that the handler has itself restated, as for an old parent.
+    restated: set[str] = set()
+    for message in messages:
+        event, key = message.event, message.key
+        earlier = None if message.op == "event" else _earlier_key(message)
+        if earlier is None or (message.old_key is None and _place(message, earlier) in restated):
+            if (
+                key
+                and event.overwritten
+                and message.op != "event"
+                and key.keys() & event.overwritten
+            ):
+                restated.add(_place(message, key))
+            yield message
+            continue
+        # A handler's own data may leave out what the row must not reveal.
+        removed = event.old if message.data is event.row and event.old is not None else earlier
+        op = "delete" if message.op == "delete" else "write"
+        yield Message(message.topic, "delete", earlier, removed, None, event)
+        yield Message(message.topic, op, key, message.data, None, event)
+
+
+def _place(message: Message, key: Mapping[str, Any]) -> str:
+    return repr((message.event.id, message.topic, sorted(key.items())))
 
 
 def _earlier_key(message: Message) -> Mapping[str, Any] | None:

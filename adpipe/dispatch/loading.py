@@ -3,9 +3,10 @@
 import difflib
 import importlib
 import inspect
+import os
 import sys
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -88,8 +89,8 @@ def _find(use: str, folder: Path, files: dict[Path, ModuleType]) -> Any:
     if not where or not name.isidentifier():
         where, name = use, ""
     is_file = where.endswith(".py") or "/" in where
-    path = folder / Path(where).expanduser()
-    if is_file and not path.is_file():
+    path = folder / os.path.expanduser(where)
+    if is_file and not os.path.isfile(path):
         raise ConfigError(
             f"The handler file {path} does not exist.", "Paths are relative to the config file."
         )
@@ -144,6 +145,11 @@ def _classes_in(module: ModuleType) -> list[type[Handler]]:
 
 def check_methods(cls: type[Handler]) -> None:
     """A method left out emits nothing, so a misspelt one would lose changes in silence."""
+    for name in ("tables", "follows"):
+        patterns = as_patterns(getattr(cls, name))
+        if not isinstance(patterns, Collection) or not all(isinstance(p, str) for p in patterns):
+            raise ConfigError(f'{cls.__name__}.{name} must be a list such as ["shop.ads"].')
+    is_silent = not any(hasattr(cls, f"on_{op}") for op in EVENT_OPS)
     for name in dir(cls):
         if name in _METHODS:
             method = getattr(cls, name)
@@ -155,4 +161,8 @@ def check_methods(cls: type[Handler]) -> None:
             if meant and not hasattr(cls, meant):
                 raise ConfigError(
                     f"adpipe never calls {cls.__name__}.{name}.", f"Did you mean `{meant}`?"
+                )
+            if is_silent and name.startswith("on_"):
+                raise ConfigError(
+                    f"adpipe never calls {cls.__name__}.{name}.", f"It calls {', '.join(_METHODS)}."
                 )

@@ -71,6 +71,7 @@ class Router(dict[str, Route]):
             # A followed table is captured even if unlisted: its followers go wrong without it.
             if (listed and table in tables) or table in follows
         ]
-        if wanting or not listed or (self._listed is None and self._claims):
-            return wanting
-        return [(handler, True) for handler in self._default]
+        unclaimed = listed and not any(owns for _, owns in wanting)
+        if unclaimed and (self._listed is not None or not self._claims):
+            wanting += [(handler, True) for handler in self._default]
+        return wanting

@@ -12,7 +12,7 @@ from adpipe.copies import CopySink
 from adpipe.dispatch.topics import ANY_TOPIC, TopicLedger
 from adpipe.encoding import plain
 from adpipe.engine.delivery import Effect
-from adpipe.events import ROW_OPS, Event, Message
+from adpipe.events import Event, Message
 from adpipe.hooks import hooks
 from adpipe.patterns import Patterns
 from adpipe.secrets import redact
@@ -75,18 +75,14 @@ class Bookkeeper:
             lambda connection: self._state.dead_letters.add(connection, letter)
         ]
         op = message.op if message else event.op
-        sinks = [sink] if sink else None
+        marks = [letter.staleness("dead letter", "it has dead letters")]
         if op == "truncate":
             # Sent late, it would wipe out the rows that came after it.
-            staleness = Staleness(event.table, "truncate", "a truncate was not delivered", True)
-            effects.append(self.stale(staleness, sinks))
-        elif op in ROW_OPS:
-            vanished = op == "delete" or not (event.key or {}).keys().isdisjoint(
-                event.changed or ()
-            )
-            staleness = Staleness(event.table, "dead letter", "it has dead letters", vanished)
-            effects.append(self.stale(staleness, sinks))
-        return effects
+            marks = [Staleness(event.table, "truncate", "a truncate was not delivered", True)]
+        elif op == "commit":
+            reason = "on_commit failed, and what it held back cannot be made again"
+            marks = [Staleness(table, "undelivered", reason, True) for table in event.row["tables"]]
+        return effects + [self.stale(mark, [sink] if sink else None) for mark in marks if mark]
 
     def _sinks_fed_by(self, table: str) -> list[str]:
         topics = set(self._ledger.topics.get(table, ()))

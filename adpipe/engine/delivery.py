@@ -6,6 +6,7 @@ source's writes. A group counts as in flight until it is stored, so a crash repe
 `max_in_flight` events. The first fault ends everything after it.
 """
 
+import logging
 import threading
 import time
 from collections import deque
@@ -28,6 +29,9 @@ from adpipe.state.lease import Lease
 
 # Seconds between checkpoints, unless something waits for one: with changes, and without.
 _BUSY_GAP, _IDLE_GAP = 0.05, 1.0
+_MOST_TOPICS = 1000
+
+log = logging.getLogger(__name__)
 
 Effect = Callable[[sa.Connection], None]
 
@@ -73,6 +77,7 @@ class Delivery:
         self._interrupt = interrupt
         self._changed = threading.Condition()
         self._groups: deque[Group] = deque()
+        self._known_topics: set[str] = set()
         self._storing = 0
         self._awaited = False
         self._position: Position | None = None
@@ -101,6 +106,8 @@ class Delivery:
         """`rejected` is called on the sink's thread, and amends the group."""
         lanes = [lane for name, lane in self.lanes.items() if sinks is None or name in sinks]
         shares = [(lane, share) for lane in lanes if messages and (share := lane.share(messages))]
+        if messages and all(len(share) < len(messages) for _, share in shares):
+            self._tell_of_untaken(messages)
         if self._bytes_in_flight >= self._pipeline.max_in_flight_bytes:
             self._wait(lambda: self._bytes_in_flight < self._pipeline.max_in_flight_bytes)
         with self._changed:
@@ -143,11 +150,18 @@ class Delivery:
             lane.join(timeout=5)
         self._thread.join()
 
+    def _tell_of_untaken(self, messages: list[Message]) -> None:
+        for topic, message in {message.topic: message for message in messages}.items():
+            if topic not in self._known_topics and len(self._known_topics) < _MOST_TOPICS:
+                self._known_topics.add(topic)
+                if not any(lane.share([message]) for lane in self.lanes.values()):
+                    log.warning("No sink's `topics` takes %s, so its messages are dropped.", topic)
+
     def _fullness(self) -> float:
         limits = self._pipeline
         return max(
             self.in_flight / limits.max_in_flight,
-            self._bytes_in_flight / max(1, limits.max_in_flight_bytes),
+            self._bytes_in_flight / limits.max_in_flight_bytes,
         )
 
     def _wait(self, condition: Callable[[], bool], timeout: float | None = None) -> bool:

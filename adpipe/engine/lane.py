@@ -147,7 +147,7 @@ class Lane:
             self.name,
             report=self._report,
             closing=self._closing,
-            check_lease=self._lease.check,
+            check_lease=self._check_lease,
             timeline=self._timeline,
         )
 
@@ -223,8 +223,13 @@ class Lane:
 
     def _hand_over(self, sink: Sink[Any], messages: Sequence[Message]) -> Receipt | Future[Receipt]:
         self._numbers.reserve(messages[-1].seq)
-        self._lease.check()
+        self._check_lease()
         return sink.write(messages)
+
+    def _check_lease(self) -> None:
+        if self._closing.is_set():  # the next session, under the same lease, may have begun
+            raise Unavailable(f"Sink {self.name} is closing.")
+        self._lease.check()
 
     def _retried(
         self, sink: Sink[Any], messages: Sequence[Message], rejections: Sequence[Rejection]

@@ -15,6 +15,9 @@ from adpipe.source import Batch
 from adpipe.state import PipelineState
 from adpipe.state.lease import Lease
 
+# A batch holds a few megabytes at most, so only one of fewer events than this has large rows.
+_FEW = 250
+
 
 class Outbox:
     def __init__(
@@ -46,7 +49,7 @@ class Outbox:
             left = len(some)
             for part in self._dispatcher.dispatch(some):
                 left -= len(part.events)
-                group = self._group(part)
+                group = self._group(part, len(events))
                 moving: list[Effect] = []
                 if left or start < len(events):
                     group.position = self._resume_point(part.events)
@@ -66,22 +69,25 @@ class Outbox:
         self._delivery.wait_for_room()
         for part in self._dispatcher.dispatch(events):
             part.messages = list(filter(keep, part.messages))
-            self._submit(self._group(part), part, sinks)
+            self._submit(self._group(part, len(events)), part, sinks)
 
     def send_messages(self, messages: list[Message], sinks: Collection[str] | None = None) -> None:
         """Send finished messages."""
         self._delivery.wait_for_room()
         events = list({id(message.event): message.event for message in messages}.values())
         part = Part(events, None, messages, sum(len(message.body) for message in messages))
-        self._submit(self._group(part), part, sinks)
+        self._submit(self._group(part, len(events)), part, sinks)
 
-    def _group(self, part: Part) -> Group:
+    def _group(self, part: Part, batch_length: int) -> Group:
         effects = [self.bookkeeper.stale(staleness) for staleness in dict.fromkeys(part.stale)]
         for event, error in part.failures:
             effects += self.bookkeeper.dead_letter(event, error)
         if topics := self._dispatcher.ledger.take_new():
             effects.append(partial(self._topic_store.apply, writes=topics))
-        return Group(part.events, part.size, None, effects)
+        # Rows stay in memory with their messages, and may be far larger.
+        weighed = part.events if batch_length < _FEW else ()
+        rows = sum(_weight(event.row) + _weight(event.old) for event in weighed)
+        return Group(part.events, max(part.size, rows), None, effects)
 
     def _complete(self, group: Group, batch: Batch) -> list[Effect]:
         """Make `group` the end of `batch`. Returns the effects that need its position."""
@@ -139,3 +145,12 @@ class Outbox:
             group.effects = [effect for effect in group.effects if effect not in moving]
             group.fault = group.fault or AdpipeError(problem, cure)
             return
+
+
+def _weight(value: Any) -> int:
+    """Roughly the bytes of its text."""
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_weight, value.values()))
+    return sum(map(_weight, value)) if isinstance(value, list) else 8

@@ -188,7 +188,10 @@ class Session:
             for handler in self.dispatcher.router[table].handlers:
                 if (name := type(handler).__qualname__) in changed:
                     reason = f"{name} went from version {earlier[name]} to {versions[name]}"
-                    staleness = Staleness(table, "handler", reason, vanished=False)
+                    # Without on_snapshot, a backfill would resend nothing of this handler's.
+                    beyond_backfill = not hasattr(handler, "on_snapshot")
+                    reason += ", and has no on_snapshot" * beyond_backfill
+                    staleness = Staleness(table, "handler", reason, beyond_backfill)
                     effects.append(self.outbox.bookkeeper.stale(staleness))
         effects.append(partial(self.state.update, handler_versions=versions))
         self.delivery.submit(Group(effects=effects))

@@ -3,18 +3,19 @@
 import logging
 import threading
 import time
+import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from adpipe.config import Config
 from adpipe.engine.pipeline import Pipeline
 from adpipe.engine.session import Goal
 from adpipe.errors import AdpipeError, ConfigError, LeaseLost
-from adpipe.jobs.position import move
+from adpipe.jobs.edits import EDITS, apply_edit
 from adpipe.jobs.runner import job_kind
 from adpipe.state import PipelineState, State
-from adpipe.state.job_queue import Job
+from adpipe.state.job_queue import ASKER, Job
 from adpipe.state.lease import Lease
 
 _POLL_INTERVAL = 0.05
@@ -36,11 +37,17 @@ def run_job(
     `on_progress` is given what the job saves, on another thread.
     """
     durable = job_kind(kind).durable
-    with State(config) as database:
+    with State(config) as database, ExitStack() as stack:
         state = database.pipeline(config.pipeline(pipeline).name)
+        asker = None if durable else database.lease(ASKER + uuid.uuid4().hex)
+        if asker and asker.acquire():
+            stack.enter_context(asker.kept())
         same = [j.id for j in state.jobs.pending() if (j.kind, j.arguments) == (kind, arguments)]
         with database.database.writing() as connection:
-            number = same[0] if durable and same else state.jobs.add(connection, kind, arguments)
+            if durable and same:
+                number = same[0]
+            else:
+                number = state.jobs.add(connection, kind, arguments, asker.name if asker else None)
         done = threading.Event()
         watcher = threading.Thread(target=_watch, args=(state, number, on_progress, done))
         watcher.start()
@@ -51,7 +58,8 @@ def run_job(
             done.set()
             watcher.join()
             if job or not durable:
-                state.jobs.remove(number)
+                with database.database.writing() as connection:
+                    state.jobs.remove(connection, number)
     if job.progress is not None:
         on_progress(job.progress)
     if job.error:
@@ -83,12 +91,9 @@ def _see_through(config: Config, state: PipelineState, number: int) -> Job:
 
 
 def _run_here(config: Config, state: PipelineState, lease: Lease, job: Job) -> None:
-    pipeline = config.pipeline(state.name)
-    if job.kind == "set position":
-        # No session is started, since the old checkpoint may be the very thing that is broken.
+    if job.kind in EDITS:
         with lease.kept():
-            if (fresh := state.jobs.get(job.id)) and fresh.ended_at is None:
-                move(pipeline, state, lease, job.arguments, job.id)
+            apply_edit(config.pipeline(state.name), state, lease, job.id)
     else:
         runner = Pipeline(config, state.name, Goal(job=job.id))
         runner.run_holding(state, lease)

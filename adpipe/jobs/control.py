@@ -105,9 +105,11 @@ class Control:
         self.progress = progress
         self.once_delivered(partial(self.state.jobs.update, job=self.job_id, progress=progress))
 
-    def mark_stale(self, sink: str, table: str, reason: str) -> None:
-        staleness = Staleness(table, "job", reason, vanished=True)
-        self.once_delivered(self._session.outbox.bookkeeper.stale(staleness, [sink]))
+    def mark_stale(self, sink: str | None, table: str, reason: str, vanished: bool = True) -> None:
+        """With no `sink`, in all that the table feeds."""
+        staleness = Staleness(table, "undelivered", reason, vanished)
+        bookkeeper = self._session.outbox.bookkeeper
+        self.once_delivered(bookkeeper.stale(staleness, [sink] if sink else None))
 
     def clear_stale(self, marks: Iterable[StaleMark | int]) -> None:
         """Remove marks (or their ids) read before the repair began; one made again since stays."""

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from adpipe.errors import AdpipeError, Unavailable
 from adpipe.hooks import hooks
-from adpipe.jobs import JobKind, Steps, backfill, dead_letters, position, stale
+from adpipe.jobs import JobKind, Steps, backfill, dead_letters
 from adpipe.jobs.control import Control
+from adpipe.jobs.edits import EDITS, edit_while_running
 from adpipe.state.job_queue import Job
 
 if TYPE_CHECKING:
@@ -21,9 +22,7 @@ _BUILT_IN = {
     "snapshot": JobKind(backfill.snapshot, durable=True),
     "backfill": JobKind(backfill.backfill, durable=True),
     "retry dead letters": JobKind(dead_letters.retry),
-    "drop dead letters": JobKind(dead_letters.drop, follows_stream=False),
-    "set position": JobKind(position.set_position, follows_stream=False),
-    "clear stale": JobKind(stale.clear, follows_stream=False),
+    **dict.fromkeys(EDITS, JobKind(edit_while_running, follows_stream=False)),
 }
 
 log = logging.getLogger(__name__)
@@ -90,7 +89,7 @@ class JobRunner:
 
     def _poll(self) -> None:
         try:
-            queued = self._session.state.jobs.pending()
+            queued = [job for job in self._session.state.jobs.pending() if self._is_wanted(job)]
         except Unavailable:
             if not self._poll_at:
                 raise
@@ -105,6 +104,15 @@ class JobRunner:
                 self._running[job.id] = _Running(job, Control(self._session, job))
         if self.snapshotting:
             self._session.set_stage("snapshot")
+
+    def _is_wanted(self, job: Job) -> bool:
+        """A `position set` that its user gave up on must not take effect at some later start."""
+        jobs = self._session.state.jobs
+        if job.id in self._running or not jobs.is_abandoned(job):
+            return True
+        with self._session.lease.writing() as connection:
+            jobs.remove(connection, job.id)
+        return False
 
     def _turn(self, running: _Running) -> None:
         began = time.monotonic()

@@ -1,13 +1,16 @@
 """Events that a handler failed on, and messages that a sink refused."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 import sqlalchemy as sa
 
 from adpipe.database import Database
+from adpipe.encoding import open_envelope
+from adpipe.events import ROW_OPS
+from adpipe.staleness import Cause, Staleness
 from adpipe.state.tables import dead_letters
 
 
@@ -30,6 +33,19 @@ class DeadLetter(msgspec.Struct, frozen=True, kw_only=True):
     #: The sink that refused `message`; None if a handler failed.
     sink: str | None = None
     message: str | None = None
+
+    @property
+    def is_row(self) -> bool:
+        return self.op in (*ROW_OPS, "snapshot")
+
+    def staleness(self, cause: Cause, reason: str) -> Staleness | None:
+        """What a copy lacks while this is not delivered; None for a notification."""
+        op = open_envelope(self.message.encode()).op if self.message else self.op
+        if op not in (*ROW_OPS, "snapshot"):
+            return None
+        key, old = self.key or {}, self.old or self.key or {}
+        left_its_key = any(old.get(name) != value for name, value in key.items())
+        return Staleness(self.table, cause, reason, vanished=op == "delete" or left_its_key)
 
 
 class DeadLetters:
@@ -63,5 +79,7 @@ class DeadLetters:
             dead_letters.insert().values(letter=msgspec.to_builtins(letter), **values)
         )
 
-    def remove(self, connection: sa.Connection, number: int) -> None:
-        connection.execute(dead_letters.delete().where(self._ours, dead_letters.c.id == number))
+    def remove(self, connection: sa.Connection, numbers: Iterable[int]) -> None:
+        if wanted := [{"number": number} for number in numbers]:
+            chosen = dead_letters.c.id == sa.bindparam("number")
+            connection.execute(dead_letters.delete().where(self._ours, chosen), wanted)

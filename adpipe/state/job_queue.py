@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from adpipe.database import Database
-from adpipe.state.tables import jobs
+from adpipe.state.lease import Lease
+from adpipe.state.tables import jobs, leases
 
+#: Begins the name of a `Job.asker`.
+ASKER = "command "
 _KEEP_ENDED = 86400  # for a command that went away without collecting its result
 
 
@@ -24,6 +27,8 @@ class Job(NamedTuple):
     result: Any
     error: Any
     ended_at: float | None
+    #: The lease that the command holds while it waits; None if the job is to outlive it.
+    asker: str | None
 
 
 class JobQueue:
@@ -44,15 +49,25 @@ class JobQueue:
             row = connection.execute(self._select.where(jobs.c.id == job)).first()
         return Job(*row) if row else None
 
-    def add(self, connection: sa.Connection, kind: str, arguments: Any) -> int:
-        connection.execute(jobs.delete().where(jobs.c.ended_at < time.time() - _KEEP_ENDED))
-        insert = jobs.insert().values(pipeline=self._pipeline, kind=kind, arguments=arguments)
+    def add(
+        self, connection: sa.Connection, kind: str, arguments: Any, asker: str | None = None
+    ) -> int:
+        long_ago = time.time() - _KEEP_ENDED
+        connection.execute(jobs.delete().where(jobs.c.ended_at < long_ago))
+        askers = leases.c.name.startswith(ASKER)
+        connection.execute(leases.delete().where(askers, leases.c.expires_at < long_ago))
+        insert = jobs.insert().values(
+            pipeline=self._pipeline, kind=kind, arguments=arguments, asker=asker
+        )
         key: Any = connection.execute(insert).inserted_primary_key
         return int(key.id)
 
     def update(self, connection: sa.Connection, job: int, **values: Any) -> None:
         connection.execute(jobs.update().where(jobs.c.id == job).values(values))
 
-    def remove(self, job: int) -> None:
-        with self._database.writing() as connection:
-            connection.execute(jobs.delete().where(jobs.c.id == job))
+    def remove(self, connection: sa.Connection, job: int) -> None:
+        connection.execute(jobs.delete().where(jobs.c.id == job))
+
+    def is_abandoned(self, job: Job) -> bool:
+        """The command that asked for it was killed."""
+        return job.asker is not None and not Lease(self._database, job.asker, 0).holder()

@@ -97,5 +97,6 @@ jobs = sa.Table(
     sa.Column("result", Json),
     sa.Column("error", Json),
     sa.Column("ended_at", sa.Double),
+    sa.Column("asker", NAME),
     sqlite_autoincrement=True,
 )

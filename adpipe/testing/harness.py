@@ -51,9 +51,8 @@ class Harness:
             check_methods(cls)
         specs = [HandlerSpec(cls, as_patterns(cls.tables), options or {}) for cls in handlers]
         to_json = source and registry.load("sources", source, Source).to_json
-        memory = type(
-            "MemorySource", (MemorySource,), {"to_json": to_json and staticmethod(to_json)}
-        )
+        own = {"to_json": to_json and staticmethod(to_json), "scanner": lambda _: self._tables}
+        memory = type("MemorySource", (MemorySource,), own)
         pipeline = PipelineConfig(
             name="harness", folder=Path.cwd(), state=StateSettings(url="sqlite://"), lease=1,
             source=Plugin("memory", memory, MemorySource.Settings()),
@@ -61,10 +60,7 @@ class Harness:
         )  # fmt: skip
         self._numbers = itertools.count(1)
         self._dispatcher = Dispatcher(
-            pipeline,
-            self._numbers,
-            handlers=LoadedHandlers(specs, []),
-            make_scanner=lambda: self._tables,
+            pipeline, self._numbers, handlers=LoadedHandlers(specs, [])
         ).__enter__()
         #: The instances, in the order of their classes.
         self.handlers = self._dispatcher.handlers

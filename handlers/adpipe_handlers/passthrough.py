@@ -1,6 +1,8 @@
 """Publishes rows as they are, or with some columns dropped, renamed or masked."""
 
+import difflib
 import hmac
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +12,8 @@ from adpipe import Event, Handler, Message
 from adpipe.plugin import Column, ConfigError, Patterns, Row, Settings, Table
 
 MASK = "***"
+
+log = logging.getLogger("adpipe.passthrough")
 
 
 class _Options(Settings, frozen=True, kw_only=True):
@@ -27,7 +31,7 @@ class PassThrough(Handler):
 
     def setup(self) -> None:
         try:
-            self._options = options = msgspec.convert(dict(self.options), _Options)
+            self._options = options = msgspec.convert(_as_meant(self.options), _Options)
         except msgspec.ValidationError as error:
             known = ", ".join(_Options.__struct_fields__)
             raise ConfigError(
@@ -37,7 +41,9 @@ class PassThrough(Handler):
         # Column names ignore case in MySQL, and a secret must not slip through on its spelling.
         kept = [*options.include, *(f"!{name}" for name in options.exclude)] or ["*"]
         self._kept = Patterns(name.lower() for name in kept)
-        self._masked = Patterns(name.lower() for name in options.mask)
+        masked = Patterns(name.lower() for name in options.mask)
+        renamed = [old for old, new in options.rename.items() if new.lower() in masked]
+        self._masked = Patterns(name.lower() for name in (*options.mask, *renamed))
         self._shapes: dict[Table, Table] = {}
 
     def on_write(self, event: Event) -> Message:
@@ -91,6 +97,7 @@ class PassThrough(Handler):
     def _shape(self, table: Table) -> Table:
         """The table as sinks and formats will see its rows."""
         if table not in self._shapes:
+            self._warn_of_typos(table)
             columns = tuple(
                 Column(self._name(column.name), "text", column.nullable)
                 if column.name.lower() in self._masked
@@ -101,3 +108,26 @@ class PassThrough(Handler):
             key = tuple(map(self._name, table.key))
             self._shapes[table] = msgspec.structs.replace(table, key=key, columns=columns)
         return self._shapes[table]
+
+    def _warn_of_typos(self, table: Table) -> None:
+        """Options serve many tables, so a name that one lacks is odd only if it is nearly there."""
+        names = [column.name.lower() for column in table.columns]
+        for hidden in map(str.lower, (*self._options.mask, *self._options.exclude)):
+            if not any(name in Patterns([hidden]) for name in names):
+                shown = [name for name in names if name in self._kept and name not in self._masked]
+                for near in difflib.get_close_matches(hidden, shown, n=1, cutoff=0.75):
+                    log.warning(
+                        "passthrough is to hide `%s`, which %s lacks. It publishes `%s` as it is.",
+                        hidden, table.name, near,
+                    )  # fmt: skip
+
+
+def _as_meant(options: Mapping[str, Any]) -> dict[str, Any]:
+    """As elsewhere in the config, one name can stand for a list, and digits for text."""
+    meant = dict(options)
+    for name in ("include", "exclude", "mask"):
+        if isinstance(one := meant.get(name), str) and "," not in one:
+            meant[name] = [one]
+    if type(meant.get("mask_key")) is int:
+        meant["mask_key"] = str(meant["mask_key"])
+    return meant

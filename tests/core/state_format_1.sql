@@ -16,9 +16,10 @@ CREATE TABLE adpipe_jobs (
 	progress TEXT, 
 	result TEXT, 
 	error TEXT, 
-	ended_at DOUBLE
+	ended_at DOUBLE, 
+	asker VARCHAR(150)
 );
-INSERT INTO "adpipe_jobs" VALUES(1,'shop','backfill','{"tables": ["shop.ads"], "sinks": null}',NULL,NULL,NULL,NULL);
+INSERT INTO "adpipe_jobs" VALUES(1,'shop','backfill','{"tables": ["shop.ads"], "sinks": null}',NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE adpipe_leases (
 	name VARCHAR(150) NOT NULL, 
 	token VARCHAR(150) NOT NULL, 

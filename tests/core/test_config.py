@@ -11,6 +11,7 @@ from adpipe.config.json_schema import config_schema
 from adpipe.errors import ConfigError
 from adpipe.secrets import redact
 from adpipe.settings import parse_duration, parse_size
+from adpipe.state import State
 
 CONF = Path(__file__).parents[2] / "conf"
 CLEAN = """\
@@ -188,3 +189,31 @@ def test_the_sample_config_loads_and_the_published_schema_judges_it(monkeypatch)
     jsonschema.validate(yaml.safe_load(text), schema)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(yaml.safe_load(text.replace("exchange:", "exchang:")), schema)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("max_in_flight: 100", "max_in_flight_bytes: 0", "above zero"),
+        ("max_in_flight: 100", f"max_in_flight_bytes: {'9' * 400}", "not a size"),
+        ('["shop.*", "!shop.tmp_*"]', "[]", "every change would be dropped"),
+        ("type: jsonl", "type: jsonl\n        topics: []", "sent nothing"),
+        ("password: secret", "password: ${file:~no-such-user/a}", "cannot be read"),
+    ],
+    ids=["no bytes", "too many digits", "no tables", "no topics", "no such home"],
+)
+def test_a_value_that_cannot_work_is_refused(refusal, old, new, words):
+    assert words in refusal(CLEAN.replace(old, new))
+
+
+@pytest.mark.parametrize("state", ["", "state: sqlite:///adpipe.db\n"])
+def test_the_state_is_beside_the_config_whatever_its_folder_is_called(tmp_path, state):
+    folder = tmp_path / "a?b%41 é"
+    State(load_config(folder / "adpipe.yaml", (state + CLEAN).encode())).close()
+    assert list(tmp_path.rglob("*.db")) == [folder / "adpipe.db"]
+
+
+def test_redaction_takes_passwords_and_nothing_else():
+    harmless = '{"url":"http://h:8080/a","email":"a@b.c"}'
+    assert redact(harmless) == harmless
+    assert redact("x://u:p@ss@h/db?password=pw&a=1") == "x://u:***@h/db?password=***&a=1"

@@ -78,3 +78,122 @@ def test_a_retried_row_has_the_types_that_the_handler_first_saw(shop):
     project.run()
     assert project.cli("dead-letters", "retry").exit_code == 0
     assert notifications(project.messages()) == [(shop.folder / "first").read_text()]
+
+
+def reasons(project):
+    return [mark["reason"] for mark in project.status()["stale"]]
+
+
+def mend_and_retry(shop, project):
+    (shop.folder / "mended").touch()
+    assert project.cli("dead-letters", "retry").exit_code == 0
+
+
+def test_a_dropped_letter_leaves_a_mark_that_no_retry_clears(shop):
+    project = shop.project(POISON + "        on_snapshot = on_write\n", on_error="dead_letter")
+    shop.sql("INSERT INTO ads VALUES (1, 'bad')")
+    project.run()
+    assert project.cli("dead-letters", "drop", "--all", "--json").json() == {"dropped": 1}
+    mend_and_retry(shop, project)
+    assert reasons(project) == ["a dead letter was dropped"]
+    assert project.cli("backfill", shop.ads).exit_code == 0
+    assert reasons(project) == [] and replay(project.messages())[shop.ads] == shop.rows()
+
+
+def test_retries_that_fail_neither_breed_letters_nor_invent_notifications(shop):
+    project = shop.project(POISON, on_error="dead_letter")
+    shop.sql("INSERT INTO ads VALUES (1, 'bad')", "UPDATE ads SET v = 'bad too'")
+    project.run()
+    counts = []
+    for _ in range(3):
+        assert project.cli("dead-letters", "retry").exit_code == 1
+        counts.append(project.status()["dead_letters"])
+    assert len(set(counts)) == 1
+    mend_and_retry(shop, project)
+    assert sorted(notifications(project.messages())) == ["update bad too", "write bad"]
+    assert reasons(project) == [] and replay(project.messages())[shop.ads] == shop.rows()
+
+
+def test_a_late_delete_under_a_handlers_own_key_leaves_no_ghost_and_is_doubted(shop):
+    body = """
+        def on_write(self, event):
+            if event.op == "delete" and not (HERE / "mended").exists():
+                raise ValueError
+            return event.message(key={"v": event.row["v"]})
+        on_delete = on_snapshot = on_write
+    """
+    project = shop.project(body, on_error="dead_letter")
+    shop.sql(
+        "INSERT INTO ads VALUES (1, 'a'), (2, 'b')",
+        "DELETE FROM ads",
+        "INSERT INTO ads VALUES (1, 'c'), (3, 'b')",
+    )
+    project.run()
+    mend_and_retry(shop, project)
+    (mark,) = project.status()["stale"]
+    assert "backfill" in mark["cure"]
+    project.cli("backfill", shop.ads)
+    assert replay(project.messages())[shop.ads] == shop.rows() and reasons(project) == []
+
+
+def test_a_replayed_row_with_no_key_leaves_its_table_stale(shop):
+    shop.sql("ALTER TABLE ads DROP PRIMARY KEY")
+    project = shop.project(POISON, on_error="dead_letter")
+    shop.sql("INSERT INTO ads VALUES (1, 'bad')")
+    project.run()
+    mend_and_retry(shop, project)
+    assert replay(project.messages())[shop.ads] == shop.rows()
+    assert "could not be restated" in reasons(project)[0]
+
+
+def test_a_failed_commit_marks_its_tables_and_a_retried_row_reaches_on_commit(shop):
+    body = """
+        held = ()
+        def on_write(self, event):
+            if event.row["v"] == "bad row" and not (HERE / "mended").exists():
+                raise ValueError
+            self.held += (event.message(),)
+        def on_commit(self, event):
+            held, self.held = self.held, ()
+            assert not any(message.data["v"] == "bad commit" for message in held)
+            return held
+    """
+    project = shop.project(body, on_error="dead_letter")
+    shop.sql("INSERT INTO ads VALUES (1, 'bad row')", "INSERT INTO ads VALUES (2, 'bad commit')")
+    project.run()
+    mend_and_retry(shop, project)
+    assert [message["key"] for message in project.messages()] == [{"id": 1}]
+    (reason,) = reasons(project)
+    assert "on_commit failed" in reason
+
+
+def test_each_attempt_and_the_letter_get_the_row_as_the_source_gave_it(shop):
+    body = """
+        def on_write(self, event):
+            event.row["v"] += "!"
+            with (HERE / "calls").open("a") as calls:
+                calls.write(event.row["v"] + " ")
+            raise ValueError
+    """
+    project = shop.project(body, on_error="dead_letter", retry={"attempts": 2, "backoff": "1ms"})
+    shop.insert(1)
+    project.run()
+    assert (shop.folder / "calls").read_text().split() == ["new!", "new!"]
+    assert project.cli("dead-letters", "list", "-p", shop.name, "--json").json()[0]["row"] == {
+        "id": 1, "v": "new",
+    }  # fmt: skip
+
+
+def test_a_failure_in_prepare_is_blamed_on_its_row(shop):
+    body = """
+        def prepare(self, events):
+            self.shares = {event.id: 1 / event.row["id"] for event in events}
+        def on_write(self, event):
+            return event.message({"share": self.shares[event.id]})
+    """
+    project = shop.project(body, on_error="dead_letter")
+    shop.insert(-1, 0, 2)
+    project.run()
+    assert [message["data"]["share"] for message in project.messages()] == [-1, 0.5]
+    (letter,) = project.cli("dead-letters", "list", "--json").json()
+    assert letter["key"] == {"id": 0} and "Ads.prepare" in letter["error"]

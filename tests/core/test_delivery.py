@@ -135,3 +135,47 @@ def test_a_refused_message_is_retried_but_never_behind_a_newer_change(shop):
     assert [m.data["v"] for m in taken if m.key["id"] == 2] == ["newer"]
     (letter,) = project.cli("dead-letters", "list", "--json").json()
     assert (letter["sink"], letter["row"]["v"]) == ("scripted", "older")
+
+
+def test_large_rows_count_against_the_bytes_in_flight_though_their_messages_are_small(shop):
+    shop.sql("ALTER TABLE ads ADD photo LONGBLOB")
+    slim = [{"use": "passthrough", "options": {"exclude": ["photo"]}}]
+    project = shop.project(handlers=slim, max_in_flight_bytes="2MiB")
+    shop.sql(*(f"INSERT INTO ads VALUES ({key}, '', REPEAT('x', 1200000))" for key in range(8)))
+    unconfirmed, most = [], 0
+
+    def write(messages):
+        nonlocal most
+        unconfirmed.extend(messages)
+        most = max(most, len(unconfirmed))
+        receipt = Future()
+        threading.Timer(0.1, lambda: (unconfirmed.clear(), receipt.set_result(None))).start()
+        return receipt
+
+    run_with(project, write)
+    assert len(project.messages()) == 8 and most <= 3
+
+
+def test_a_letter_for_a_sink_that_is_gone_is_kept(shop):
+    project = shop.project(on_error="dead_letter")
+    shop.insert(1)
+    run_with(project, lambda messages: [Rejection(message, "no") for message in messages])
+    outcome = project.cli("dead-letters", "retry", "--json")
+    assert outcome.json()["failed"] == project.status()["dead_letters"] == 1
+
+
+def test_a_followed_table_still_reaches_the_default_handler_and_untaken_topics_are_told(
+    shop, caplog
+):
+    shop.sql("CREATE TABLE owners (id INT PRIMARY KEY)")
+    body = f"""
+        follows = ["{shop.name}.owners"]
+        def on_write(self, event):
+            return event.notify("seen", event.table)
+    """
+    sinks = {"log": {"type": "jsonl", "path": "changes.jsonl", "topics": [f"{shop.name}.*"]}}
+    project = shop.project(body, sinks=sinks)
+    shop.sql("INSERT INTO owners VALUES (1)")
+    project.run()
+    assert [message["topic"] for message in project.messages()] == [f"{shop.name}.owners"]
+    assert "No sink's `topics` takes seen" in caplog.text

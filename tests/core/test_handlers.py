@@ -176,3 +176,65 @@ def test_passthrough_reshapes_data_old_and_key_alike():
 def test_passthrough_refuses_options_that_would_lose_rows(options, words):
     with pytest.raises(ConfigError, match=words):
         Harness(PassThrough, options=options).write("shop.ads", {"id": 1, "v": 1})
+
+
+def test_messages_held_until_the_commit_are_split_too():
+    class Held(adpipe.Handler):
+        tables = ["shop.ads"]
+
+        def on_update(self, event):
+            self.held = event.message()
+
+        def on_commit(self, event):
+            return self.held
+
+    messages = Harness(Held).update("shop.ads", {"id": 1}, {"id": 2})
+    assert sent(messages, "op", "key") == [("delete", {"id": 1}), ("write", {"id": 2})]
+
+
+def test_a_key_that_the_handler_has_restated_is_not_deleted():
+    def totals(self, event):
+        for order in (event.old["order"], event.row["order"]):
+            yield event.message({"of": order}, "totals", {"order": order})
+
+    harness = Harness(handler(totals))
+    harness.update("shop.ads", {"id": 1, "order": 10}, {"order": 11})
+    assert harness.copy() == {"totals": [{"of": 10}, {"of": 11}]}
+
+
+@pytest.mark.parametrize(
+    ("other", "topic", "cleared"),
+    [
+        ("s2.orders", "orders", False),
+        ("s1.orders_2", "s1.orders", False),
+        ("s1.ads", "copy.orders", True),
+        ("s2.orders", None, True),
+    ],
+)
+def test_a_truncate_spares_shards_that_were_never_streamed(other, topic, cleared):
+    shards = handler(lambda self, event: event.message(topic=topic), ["s*"])
+    harness = Harness(shards, rows={other: [{"id": 1}]})
+    table = b"s1.orders".decode()  # as from a source: not the very object of a handler's constant
+    assert bool(harness.truncate(table)) == cleared
+
+
+@pytest.mark.parametrize(
+    ("attributes", "words"),
+    [
+        ({"on_change": lambda self, event: None}, "never calls Ads.on_change"),
+        ({"follows": None}, "follows must be a list"),
+        ({"tables": [1]}, "tables must be a list"),
+    ],
+)
+def test_a_class_that_cannot_work_is_refused(attributes, words):
+    with pytest.raises(ConfigError, match=words):
+        Harness(type("Ads", (adpipe.Handler,), {"tables": ["a.b"], **attributes}))
+
+
+def test_passthrough_masks_by_either_name_and_tells_of_a_near_miss(caplog):
+    options = {"mask": ["mail", "phnoe"], "rename": {"email": "mail"}, "exclude": "v"}
+    row = {"id": 1, "email": "a@b", "phone": "5", "v": 1}
+    (message,) = Harness(PassThrough, options=options).write("shop.ads", row)
+    assert message.data == {"id": 1, "mail": "***", "phone": "5"}
+    (warning,) = caplog.messages
+    assert "`phnoe`" in warning and "`phone`" in warning

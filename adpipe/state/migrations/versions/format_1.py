@@ -53,6 +53,6 @@ def upgrade() -> None:
         "adpipe_jobs", _key("id", SERIAL), pipeline=NAME, kind=NAME,
         optional={
             "arguments": TEXT, "progress": TEXT, "result": TEXT, "error": TEXT,
-            "ended_at": sa.Double,
+            "ended_at": sa.Double, "asker": NAME,
         },
     )  # fmt: skip
