@@ -4,6 +4,7 @@ import json
 import random
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -16,6 +17,9 @@ from benchmarks import workload
 from benchmarks.harness import measure_run, report, scaled, scratch
 
 Documents = list[dict[str, Any]]
+
+#: What docs/search.md advises for a large first load.
+ROOMY = {"max_in_flight": 100_000, "max_in_flight_bytes": "128MiB"}
 
 FAMILY = """
 from adpipe_handlers import Document, Many, One
@@ -55,12 +59,10 @@ def count(kind: str, url: str, index: str) -> int:
     return int(httpx.get(f"{url}/indexes/{index}/stats").json()["numberOfDocuments"])
 
 
-def fill(mysql: MySQL, rows: int) -> None:
-    mysql.execute("CREATE DATABASE search")
-    chance = random.Random(7)
+def fill(mysql: MySQL, keys: range) -> None:
+    chance = random.Random(keys.start)
     with mysql.connect("search") as connection, connection.cursor() as cursor:
-        cursor.execute(workload.TABLE)
-        for first in range(0, rows, 1000):
+        for first in keys[::1000]:
             some = [workload.row(chance, key) for key in range(first, first + 1000)]
             cursor.executemany(f"INSERT INTO ads VALUES ({', '.join(['%s'] * 12)})", some)
 
@@ -68,10 +70,10 @@ def fill(mysql: MySQL, rows: int) -> None:
 def compare(
     mysql: MySQL, kind: str, url: str, client: Callable[[str, str, Documents], None], rows: int
 ) -> None:
-    def project(folder: Any, index: str, start: str) -> Project:
+    def project(folder: Path, index: str, start: str, **keys: Any) -> Project:
         source = {"type": "mysql", "url": mysql.url, "tables": ["search.ads"], "start": start}
         sink = {"type": kind, "url": url, "indexes": {index: {"topics": ["search.ads"]}}}
-        return Project(folder / index, source, {"search": sink}, baseline={"path": "baselines"})
+        return Project(folder / index, source, {"search": sink}, **keys)
 
     with scratch() as folder:
         rebuilt = project(folder, "rebuilt", "now")
@@ -81,12 +83,16 @@ def compare(
         client(url, "warm-up", documents[: rows // 4])
         began = time.perf_counter()
         client(url, "client", documents)
-        theirs = report(f"{kind}: its own client", rows / (time.perf_counter() - began), "docs/s")
+        rate = rows / (time.perf_counter() - began)
+        theirs = report(f"{kind}: its own client, {rows:,} documents", rate, "docs/s")
 
         # Each is a whole command, from its start to its exit.
+        scanned = project(folder, "scanned", "snapshot")
+        roomy = project(folder, "roomy", "snapshot", **ROOMY)
         for index, title, run in (
             ("rebuilt", "rebuild", measure_run(rebuilt, "rebuild", "search")),
-            ("scanned", "start: snapshot", measure_run(project(folder, "scanned", "snapshot"))),
+            ("scanned", "start: snapshot", measure_run(scanned)),
+            ("roomy", "snapshot, 100,000 in flight", measure_run(roomy)),
         ):
             assert count(kind, url, index) == count(kind, url, "client") == rows
             ours = report(f"{kind}: {title}", rows / run.seconds, "docs/s")
@@ -124,11 +130,13 @@ def large_family(mysql: MySQL, children: int) -> None:
 
 
 def main() -> None:
-    rows = scaled(400_000)
+    few, many = scaled(100_000), scaled(300_000)  # Meilisearch indexes more slowly
     with MySQL() as mysql:
-        fill(mysql, rows)
-        with OpenSearch() as server:
-            compare(mysql, "opensearch", server.url, opensearch_client, rows)
+        mysql.execute("CREATE DATABASE search", "USE search", workload.TABLE)
+        fill(mysql, range(few))
         with Meilisearch() as server:
-            compare(mysql, "meilisearch", server.url, meilisearch_client, rows)
+            compare(mysql, "meilisearch", server.url, meilisearch_client, few)
+        fill(mysql, range(few, many))
+        with OpenSearch() as server:
+            compare(mysql, "opensearch", server.url, opensearch_client, many)
         large_family(mysql, scaled(1_000_000))
