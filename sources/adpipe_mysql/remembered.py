@@ -12,12 +12,18 @@ T = TypeVar("T")
 
 
 class Remembered(MutableSet[T]):
-    """A set in the store. Its changes go into `writes`, to be stored with the next checkpoint."""
+    """A set in the store. Its changes go into `writes`, to be stored at the end of the batch.
+
+    A checkpoint inside the batch may come first, so `save` stores the additions at once. To know
+    of a table or a foreign key too early costs a stale mark at most; to forget it could hide one.
+    """
 
     def __init__(
         self, store: Store, prefix: bytes, kind: Any, writes: dict[bytes, bytes | None]
     ) -> None:
+        self._store = store
         self._prefix = prefix
+        self._unsaved: dict[bytes, bytes] = {}
         self._writes = writes
         self._items: set[T] = {
             msgspec.json.decode(value, type=kind) for _, value in store.items(prefix)
@@ -35,12 +41,18 @@ class Remembered(MutableSet[T]):
     def add(self, value: T) -> None:
         if value not in self._items:
             self._items.add(value)
-            self._writes[self._key(value)] = msgspec.json.encode(value)
+            key = self._key(value)
+            self._unsaved[key] = self._writes[key] = msgspec.json.encode(value)
 
     def discard(self, value: T) -> None:
         if value in self._items:
             self._items.remove(value)
             self._writes[self._key(value)] = None
+
+    def save(self) -> None:
+        if self._unsaved:
+            self._store.write(self._unsaved)
+            self._unsaved = {}
 
     def _key(self, value: T) -> bytes:
         return self._prefix + hashlib.sha256(msgspec.json.encode(value)).hexdigest()[:32].encode()

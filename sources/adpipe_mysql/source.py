@@ -105,6 +105,7 @@ class MySQLSource(Source[MySQLSettings]):
         self._position = batch.position
         self._vault.save()
         batch.watermark = self._watermark()
+        self._tables.save()
         if self._writes and batch.boundary:
             batch.writes = dict(self._writes)
             self._writes.clear()

@@ -67,11 +67,13 @@ class LiveTables:
         self._captured = Remembered[TableName](store, b"table/1/", TableName, writes)
         self._captured |= {name for name in self._known if self._wants(name)}
         self._known.update(self._captured)
-        self._foreign_keys = ForeignKeys(
-            Remembered[Cascade](store, b"foreign-key/1/", Cascade, writes),
-            self._catalog.cascades(),
-            captures,
-        )
+        self._cascades = Remembered[Cascade](store, b"foreign-key/1/", Cascade, writes)
+        self._foreign_keys = ForeignKeys(self._cascades, self._catalog.cascades(), captures)
+
+    def save(self) -> None:
+        """Call before handing out a batch."""
+        self._captured.save()
+        self._cascades.save()
 
     def caught_up(self) -> None:
         """The stream has reached where the log ended when this was made."""

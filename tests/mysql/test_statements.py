@@ -347,3 +347,21 @@ def test_resuming_inside_a_dropped_database(mysql, name):
         b, c = (event for event in driver.drain(confirm=False) if event.op == "schema")
     driver.checkpoint = b.position
     assert [(e.id, e.table) for e in drain(driver) if e.op == "schema"] == [(c.id, c.table)]
+
+
+def test_a_foreign_key_is_remembered_by_a_checkpoint_inside_its_batch(each_mysql, name):
+    driver = source_of(each_mysql, name)
+    each_mysql.execute(
+        "CREATE TABLE parent (id INT PRIMARY KEY)",
+        "CREATE TABLE child (id INT PRIMARY KEY, p INT,"
+        " CONSTRAINT up FOREIGN KEY (p) REFERENCES parent (id) ON DELETE CASCADE)",
+        "INSERT INTO parent VALUES (1)",
+        "INSERT INTO child VALUES (1, 1)",
+        database=name,
+    )
+    with driver.open():
+        driver.checkpoint = driver.drain(confirm=False)[-1].position
+    each_mysql.execute("DELETE FROM parent", "ALTER TABLE child DROP FOREIGN KEY up", database=name)
+
+    events = drain(driver)
+    assert stale(events) == {"child": True} or ("delete", 1, 1) in changes(events)

@@ -173,7 +173,10 @@ def test_random_partial_json_updates(each_mysql, name):
     for earlier, later in zip(rows, rows[1:], strict=False):  # noqa: RUF007
         assert repr(later.old) == repr(earlier.row)
     file = rows[1].origin.source["file"]
-    kinds = {row["Event_type"] for row in each_mysql.query(f"SHOW BINLOG EVENTS IN '{file}'")}
+    # As bytes, since other tests' statements in this file are not all UTF-8.
+    with each_mysql.connect(use_unicode=False) as connection, connection.cursor() as cursor:
+        cursor.execute(f"SHOW BINLOG EVENTS IN '{file}'")
+        kinds = {row[2].decode() for row in cursor}
     assert "Update_rows_partial" in kinds
 
 
