@@ -111,6 +111,12 @@ class _Reader:
                 f"{self.link.where} has no stream {self.stream!r}.",
                 f"Check the URL and its virtual host. If the stream was deleted: {_CURE}",
             ) from None
+        if end < 0:
+            raise StreamGap(
+                f"The stream {self.stream!r} is empty. Retention has removed all its messages, or"
+                " it was deleted and recreated.",
+                _CURE,
+            )
         if end < self.offset:
             raise self._recreated()
         self._subscription = Subscription(self.link, self.stream, self.offset)
@@ -142,7 +148,11 @@ class _Reader:
             self.link.close()
 
     def silent(self) -> Unavailable:
-        return Unavailable(f"The stream {self.stream!r} holds messages but delivers none.")
+        # The count of a stream that retention has emptied can stay above zero.
+        return Unavailable(
+            f"The stream {self.stream!r} delivers nothing: the broker is in trouble, or retention"
+            " has removed all its messages."
+        )
 
     def _edge(self, which: str, prefetch: int) -> int:
         """The first or last offset, or -1 in an empty stream."""

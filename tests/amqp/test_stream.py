@@ -67,6 +67,7 @@ def overflow(broker, sink, changes, mark):
     def removed():
         for _ in range(20):
             deliver(sink, some(changes, 1, "x" * 20_000))
+        deliver(sink, some(changes, 1))
         with suppress(StreamGap):
             return check_mark(broker.url, mark)
         return True

@@ -136,6 +136,8 @@ def test_increments_that_retention_removed(shop):
     def overflowed():
         shop.execute("UPDATE ads SET amount = amount + 1, title = REPEAT('x', 5000)")
         shop.run()
+        shop.execute("UPDATE ads SET title = '' LIMIT 1")  # an emptied stream is slow to tell
+        shop.run()
         return shop.cli("baseline", "check").exit_code
 
     wait_until(overflowed, what="retention")
