@@ -2,12 +2,14 @@
 
 Each process leads its own group, so a terminal's Ctrl-C does not reach it and one signal ends its
 children too. A guard process holds the other end of a pipe; when that closes, because of `stop` or
-because this process died, the guard kills the groups it was last told of and removes the folder.
+because this process died, the guard kills the groups that are left and removes the folder. Each
+process names itself to the guard, so an interrupt in the middle of a start leaves none unknown.
 """
 
 import os
 import pwd
 import random
+import secrets
 import signal
 import socket
 import subprocess
@@ -25,10 +27,15 @@ HOST = "127.0.0.1"
 Command = Sequence[str | Path]
 
 _GUARD = """
-while read -r line; do groups=$line; done
-for group in $groups; do kill -s KILL -- "-$group"; done
+while read -r news group; do
+  case $news in began) began="$began $group";; ended) ended="$ended $group";; esac
+done
+for group in $began; do
+  case "$ended " in *" $group "*) ;; *) kill -s KILL -- "-$group";; esac
+done
 rm -rf "$0" || { sleep 1; rm -rf "$0"; }
 """
+_GUARDED = 'echo "began $$" >&0; exec "$0" "$@" </dev/null'
 _ports_given: set[int] = set()
 
 
@@ -112,12 +119,11 @@ class Server(ABC):
 
     def kill(self) -> None:
         """Crash the server with SIGKILL. Its data stays, for `start` or `restart`."""
-        for process in reversed(self._processes):
+        for process in self._processes[::-1]:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-        self._processes.clear()
-        self._tell_guard()
+            self._forget(process)
 
     def restart(self) -> Self:
         """Shut down cleanly if running, then start on the same port and data."""
@@ -147,20 +153,23 @@ class Server(ABC):
         self._processes[-1].wait(self.start_timeout)
 
     def _make_folder(self) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix=f"adpipe-{type(self).__name__.lower()}-"))
+        name = f"adpipe-{type(self).__name__.lower()}-{secrets.token_hex(5)}"
+        self.folder = Path(tempfile.gettempdir(), name)
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, self.folder],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             bufsize=0,
+            env={"PATH": os.environ.get("PATH", os.defpath)},
             start_new_session=True,
         )
+        self.folder.mkdir(mode=0o700)
 
-    def _tell_guard(self) -> None:
-        if self._guard and self._guard.stdin:
-            groups = " ".join(str(process.pid) for process in self._processes)
-            self._guard.stdin.write(f"{groups}\n".encode())
+    def _forget(self, process: subprocess.Popen[bytes]) -> None:
+        self._processes.remove(process)
+        assert self._guard and self._guard.stdin
+        self._guard.stdin.write(f"ended {process.pid}\n".encode())
 
     def _spawn(
         self, command: Command, env: Mapping[str, str] | None = None
@@ -170,9 +179,10 @@ class Server(ABC):
         if account:
             for path in (self.folder, *self.folder.rglob("*")):
                 os.chown(path, account.pw_uid, account.pw_gid, follow_symlinks=False)
+        assert self._guard
         with self.log.open("ab") as log:
             process = subprocess.Popen(
-                command,
+                ["/bin/sh", "-c", _GUARDED, *command],
                 # Built afresh, so that the user's own settings for such a server do not apply.
                 env={
                     "PATH": f"{self.prefix / 'bin'}:{os.environ.get('PATH', os.defpath)}",
@@ -182,7 +192,7 @@ class Server(ABC):
                     **(env or {}),
                 },
                 cwd=self.folder,
-                stdin=subprocess.DEVNULL,
+                stdin=self._guard.stdin,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -191,15 +201,13 @@ class Server(ABC):
                 extra_groups=[] if account else None,
             )
         self._processes.append(process)
-        self._tell_guard()
         return process
 
     def _run(self, command: Command, env: Mapping[str, str] | None = None) -> None:
         """Run one of the server's tools to its end."""
         process = self._spawn(command, env)
         status = process.wait(self.start_timeout)
-        self._processes.remove(process)
-        self._tell_guard()
+        self._forget(process)
         if status:
             raise self._failure(f"{Path(command[0]).name} exited with status {status}")
 
