@@ -4,6 +4,7 @@ import re
 
 # adpipe never formats a secret itself; this is the net under libraries and handlers that do.
 # A shorter secret is left alone, because masking "no" everywhere would both garble and reveal it.
+# So is "adpipe", which is in every cure.
 _SHORTEST_MASKED = 6
 _URL_PASSWORD = re.compile(r"(?i)(://[^\s/:@]*:)[^\s/]*(?=@)|([?&]password=)[^\s&\"']+")
 _known: set[str] = set()
@@ -11,7 +12,7 @@ _known: set[str] = set()
 
 def protect(secret: str) -> str:
     """Mask `secret` in everything that `redact` sees from now on."""
-    if len(secret) >= _SHORTEST_MASKED:
+    if len(secret) >= _SHORTEST_MASKED and secret != "adpipe":
         _known.add(secret)
     return secret
 

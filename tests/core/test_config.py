@@ -9,7 +9,7 @@ import yaml
 from adpipe.config import load_config
 from adpipe.config.json_schema import config_schema
 from adpipe.errors import ConfigError
-from adpipe.secrets import redact
+from adpipe.secrets import protect, redact
 from adpipe.settings import parse_duration, parse_size
 from adpipe.state import State
 
@@ -217,3 +217,4 @@ def test_redaction_takes_passwords_and_nothing_else():
     harmless = '{"url":"http://h:8080/a","email":"a@b.c"}'
     assert redact(harmless) == harmless
     assert redact("x://u:p@ss@h/db?password=pw&a=1") == "x://u:***@h/db?password=***&a=1"
+    assert redact(f"Run {protect('adpipe')} doctor") == "Run adpipe doctor"
