@@ -59,6 +59,14 @@ class Sink(ABC, Generic[SettingsT]):
         self.settings = settings
         self.context = context
 
+    @property
+    def reads_rows(self) -> bool:
+        """Whether it needs `data` and `old` of messages, or the rows of their events.
+
+        If no sink does, the pipeline frees them once `body` is made, which is much faster.
+        """
+        return True
+
     @abstractmethod
     def open(self) -> None:
         """Connect, and create what is missing."""

@@ -60,13 +60,14 @@ def skipping(log: Log) -> float:
 
 
 def compare(name: str, log: Log, times_library: float, times_debezium: float) -> None:
-    library = report(
-        f"{name}: mysql-replication, decoding only",
-        mysql_replication(log, min(log.changes, 30_000)),
-        "changes/s",
-    )
     peer = debezium.changes_per_second(log.server, log.database, log.changes)
-    runs = [run_to_jsonl(log) for _ in range(_RUNS)]
+    # In turns, so that both meet the same noise.
+    pairs = [
+        (mysql_replication(log, min(log.changes, 30_000)), run_to_jsonl(log)) for _ in range(_RUNS)
+    ]
+    rates, runs = zip(*pairs, strict=True)
+    library = statistics.median(rates)
+    report(f"{name}: mysql-replication, decoding only", library, "changes/s")
     ours = log.changes / statistics.median(run.seconds for run in runs)
     report(f"{name}: adpipe, handler to jsonl", ours, "changes/s")
     cpu = statistics.median(run.cpu_seconds for run in runs)
@@ -82,16 +83,16 @@ def compare(name: str, log: Log, times_library: float, times_debezium: float) ->
 
 def main() -> None:
     with MySQL() as server:
-        log = write_log(server, "bulk", scaled(1_000_000), per_transaction=100)
+        log = write_log(server, "bulk", scaled(2_000_000), per_transaction=100)
         compare("bulk", log, times_library=15, times_debezium=2.5)
         limit = statistics.median(raw_dump(log) for _ in range(_RUNS))
         report("bulk: the server's raw dump", limit, "changes/s")
         skipped = statistics.median(skipping(log) for _ in range(_RUNS))
         report("bulk: adpipe, skipping an uncaptured table", skipped, "changes/s")
         report("bulk: skipping over the raw dump", 100 * skipped / limit, "%", target=40)
-        run = run_to_jsonl(write_log(server, "tenth", scaled(100_000), per_transaction=100))
+        run = run_to_jsonl(write_log(server, "tenth", scaled(200_000), per_transaction=100))
         report("bulk: adpipe, peak memory at a tenth of the changes", run.peak_mb, "MB")
     with MySQL() as server:
-        log = write_log(server, "oltp", scaled(400_000), per_transaction=1)
+        log = write_log(server, "oltp", scaled(600_000), per_transaction=1)
         compare("oltp", log, times_library=30, times_debezium=3)
         report("oltp: the server's raw dump", raw_dump(log), "changes/s")

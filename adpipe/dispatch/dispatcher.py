@@ -32,7 +32,7 @@ from adpipe.schema import Table
 from adpipe.source import Source
 from adpipe.staleness import Staleness
 
-_PART_BYTES = 2 * 2**20
+PART_BYTES = 2 * 2**20
 
 log = logging.getLogger(__name__)
 
@@ -91,6 +91,7 @@ class Dispatcher:
         self._caller = Caller(self.router, self.ledger, finisher, self.owned_tables, keeps_rows)
         self.wants_commits = any(hasattr(handler, "on_commit") for handler in self.handlers)
         self._preparing = [h for h in self.handlers if type(h).prepare is not Handler.prepare]
+        self.prepares = bool(self._preparing)
 
     def __enter__(self) -> Self:
         try:
@@ -191,7 +192,7 @@ class Dispatcher:
                     if unprepared:
                         self._caller.prepare(self._preparing, [event])
                     for message in messages_of(event, part.stale):
-                        if part.size > _PART_BYTES:
+                        if part.size > PART_BYTES:
                             part.unfinished, self.current = event, None
                             yield part
                             part, kept, self.current = Part(stale=part.stale), 0, event

@@ -1,11 +1,19 @@
-"""Takes events through the handlers and into delivery, deciding where each group may resume."""
+"""Takes events through the handlers and into delivery, deciding where each group may resume.
 
-from collections.abc import Callable, Collection, Sequence
+Speed depends on how much is in the processor's cache. So where nothing needs the rows later, they
+are read a slice at a time and freed once encoded, and the slices' messages are gathered into one
+group. Only the last slice of a group may have effects, as they belong to its position.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
+
 from adpipe.config import PipelineConfig
-from adpipe.dispatch.dispatcher import Dispatcher, Part
+from adpipe.dispatch.dispatcher import PART_BYTES, Dispatcher, Part
 from adpipe.engine.bookkeeping import Bookkeeper
 from adpipe.engine.delivery import Delivery, Effect, Group
 from adpipe.errors import AdpipeError
@@ -17,6 +25,8 @@ from adpipe.state.lease import Lease
 
 # A batch holds a few megabytes at most, so only one of fewer events than this has large rows.
 _FEW = 250
+_SLICE = 100
+_NO_ROW: Any = None
 
 
 class Outbox:
@@ -38,13 +48,29 @@ class Outbox:
         self._topic_store = state.store("topics", lease)
         #: The source's writes, until the checkpoint that they belong to.
         self._writes: dict[bytes, bytes | None] = {}
+        self._gathered: tuple[Group, Part] | None = None
+        self._frees_rows = pipeline.on_error != "dead_letter" and not any(
+            pipeline.make_sink(name).reads_rows for name in pipeline.sinks
+        )
+
+    def slice(self, limit: int) -> int:
+        """How many events to read at a time, for a group of `limit`."""
+        return min(limit, _SLICE) if self._frees_rows and not self._dispatcher.prepares else limit
+
+    @contextmanager
+    def gathering(self) -> Iterator[None]:
+        """All that `stream` is given inside has been submitted when this ends."""
+        try:
+            yield
+        finally:
+            self._flush()
 
     def stream(self, batch: Batch) -> None:
         """Send a batch from the source, and move the checkpoint behind it."""
         events = self._dispatcher.with_commits(batch.events)
         start = 0
         while True:
-            some = events[start : start + self._delivery.wait_for_room()] if events else events
+            some = events[start : start + self._wait_for_room()] if events else events
             start += len(some)
             left = len(some)
             for part in self._dispatcher.dispatch(some):
@@ -55,7 +81,7 @@ class Outbox:
                     group.position = self._resume_point(part.events)
                 else:
                     moving = self._complete(group, batch)
-                self._submit(group, part, None, moving)
+                self._gather(group, part, moving)
             if start == len(events):
                 return
 
@@ -78,12 +104,41 @@ class Outbox:
         part = Part(events, None, messages, sum(len(message.body) for message in messages))
         self._submit(self._group(part, len(events)), part, sinks)
 
+    def _wait_for_room(self) -> int:
+        gathered = len(self._gathered[1].events) if self._gathered else 0
+        if (room := self._delivery.wait_for_room() - gathered) > 0:
+            return room
+        self._flush()
+        return self._delivery.wait_for_room()
+
+    def _gather(self, group: Group, part: Part, moving: Sequence[Effect]) -> None:
+        if self._gathered:
+            before, whole = self._gathered
+            whole.events += part.events
+            whole.messages += part.messages
+            whole.unfinished = part.unfinished
+            group.events, group.size = whole.events, group.size + before.size
+            group.position = group.position or before.position
+            group.watermark = group.watermark or before.watermark
+            part = whole
+        self._gathered = group, part
+        if group.effects or part.unfinished or group.size > PART_BYTES:
+            self._flush(moving)
+
+    def _flush(self, moving: Sequence[Effect] = ()) -> None:
+        if gathered := self._gathered:
+            self._gathered = None
+            self._submit(*gathered, None, moving)
+
     def _group(self, part: Part, batch_length: int) -> Group:
         effects = [self.bookkeeper.stale(staleness) for staleness in dict.fromkeys(part.stale)]
         for event, error in part.failures:
             effects += self.bookkeeper.dead_letter(event, error)
         if topics := self._dispatcher.ledger.take_new():
             effects.append(partial(self._topic_store.apply, writes=topics))
+        if self._frees_rows:
+            _free_rows(part)
+            return Group(part.events, part.size, None, effects)
         # Rows stay in memory with their messages, and may be far larger.
         weighed = part.events if batch_length < _FEW else ()
         rows = sum(_weight(event.row) + _weight(event.old) for event in weighed)
@@ -145,6 +200,15 @@ class Outbox:
             group.effects = [effect for effect in group.effects if effect not in moving]
             group.fault = group.fault or AdpipeError(problem, cure)
             return
+
+
+def _free_rows(part: Part) -> None:
+    """By copying, since a handler may have kept an event or a message."""
+    part.events = [replace(e, row=_NO_ROW, old=None, overwritten=None) for e in part.events]
+    bare = {event.id: event for event in part.events}.get
+    part.messages = [
+        replace(m, data=None, old=None, event=bare(m.event.id, m.event)) for m in part.messages
+    ]
 
 
 def _weight(value: Any) -> int:

@@ -206,8 +206,7 @@ class Session:
                 return
             if jobs.holds_stream:
                 self._goal.stop.wait(min(pause, _LONGEST_READ))
-            elif batch := self._read(min(pause, _LONGEST_READ)):
-                self._send(batch, jobs)
+            elif self._stream(min(pause, _LONGEST_READ), jobs):
                 outage.end()
 
     def _is_done(self, jobs: JobRunner) -> bool:
@@ -217,25 +216,38 @@ class Session:
         caught_up = idle_after is not None and self._at_boundary and self.watermark >= idle_after
         return caught_up and not jobs.busy
 
-    def _read(self, timeout: float) -> Batch | None:
-        stages, health = self.pipeline.stages, self._health
+    def _stream(self, timeout: float, jobs: JobRunner) -> bool:
+        """Send what the source has, up to the stage's batch size. False if it gave no word."""
+        stages = self.pipeline.stages
         limit = stages.live_batch if self._stage == "live" else stages.catchup_batch
-        health.asking_since = health.asking_since or time.monotonic()
-        batch = self.source.read(min(limit, self.pipeline.max_in_flight), timeout)
-        self._source_is_idle = not (batch and batch.events)
-        if batch:
-            health.asking_since, health.last_contact = None, time.time()
-        return batch
-
-    def _send(self, batch: Batch, jobs: JobRunner) -> None:
+        left = min(limit, self.pipeline.max_in_flight)
+        size = self.outbox.slice(left)
+        if (batch := self._read(size, timeout)) is None:
+            return False
         # A batch's first event tells how far behind it is; its watermark speaks only of its end.
         seen = batch.events[0].time.timestamp() if batch.events else batch.watermark
         if reached := max(self.watermark, seen or 0):
             self.set_stage(self._stage_at(time.time() - reached, jobs))
-        self.dispatcher.reader.horizon = batch.position
-        self.outbox.stream(batch)
-        self._at_boundary = batch.boundary
-        self.watermark = max(self.watermark, batch.watermark or 0)
+        with self.outbox.gathering():
+            while batch:
+                self.dispatcher.reader.horizon = batch.position
+                self.outbox.stream(batch)
+                self._at_boundary = batch.boundary
+                self.watermark = max(self.watermark, batch.watermark or 0)
+                count, batch = len(batch.events), None  # its rows make room for the next ones
+                left -= count
+                if left >= size and count > size / 2:
+                    batch = self._read(size, 0)
+        return True
+
+    def _read(self, limit: int, timeout: float) -> Batch | None:
+        health = self._health
+        health.asking_since = health.asking_since or time.monotonic()
+        batch = self.source.read(limit, timeout)
+        self._source_is_idle = not (batch and batch.events)
+        if batch:
+            health.asking_since, health.last_contact = None, time.time()
+        return batch
 
     def _stage_at(self, behind: float, jobs: JobRunner) -> str:
         if jobs.snapshotting:

@@ -21,6 +21,10 @@ class AmqpSink(Sink[AmqpSettings]):
     _link: Link | None = None
     _publisher: Publisher | None = None
 
+    @property
+    def reads_rows(self) -> bool:
+        return self.settings.format != "adpipe"
+
     def open(self) -> None:
         self._router = Router(self.settings, self.context.pipeline)
         self._link = link = self._connect()

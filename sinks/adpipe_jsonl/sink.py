@@ -39,6 +39,10 @@ class JsonlSink(Sink[JsonlSettings]):
     Settings = JsonlSettings
     _output: Output | None = None
 
+    @property
+    def reads_rows(self) -> bool:
+        return self.settings.format != "adpipe"
+
     def open(self) -> None:
         self._format = open_format(self.settings, self.context.pipeline)
         path = Path(self.settings.path)

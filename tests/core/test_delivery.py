@@ -15,7 +15,7 @@ from adpipe.plugin import AdpipeError, Rejection, Sink, SinkSettings, Unavailabl
 from adpipe.testing import wait_until
 
 
-def run_with(project, write, stop=None):
+def run_with(project, write, stop=None, reads_rows=True):
     """Run until idle with a further sink, whose `write` is this function."""
 
     class Scripted(Sink):
@@ -24,6 +24,7 @@ def run_with(project, write, stop=None):
         def write(self, messages):
             return write(messages)
 
+    Scripted.reads_rows = reads_rows
     config = project.config
     pipeline = config.pipeline()
     sinks = pipeline.sinks | {"scripted": Plugin("scripted", Scripted, SinkSettings())}
@@ -179,3 +180,40 @@ def test_a_followed_table_still_reaches_the_default_handler_and_untaken_topics_a
     project.run()
     assert [message["topic"] for message in project.messages()] == [f"{shop.name}.owners"]
     assert "No sink's `topics` takes seen" in caplog.text
+
+
+@pytest.mark.parametrize("reads_rows", [True, False])
+def test_rows_are_freed_only_if_no_sink_reads_them_and_never_under_a_handler(shop, reads_rows):
+    body = """
+        kept = []
+        def on_write(self, event):
+            self.kept.append(event.message())
+            return self.kept[-1]
+        def close(self):
+            (HERE / "kept").write_text(json.dumps([[m.data, m.event.row] for m in self.kept]))
+    """
+    project = shop.project(body)
+    shop.insert(1)
+    taken = []
+    run_with(project, taken.extend, reads_rows=reads_rows)
+    row = {"id": 1, "v": "new"}
+    assert [(m.data, m.event.row) for m in taken] == [(row, row) if reads_rows else (None, None)]
+    assert msgspec.json.decode(taken[0].body)["data"] == row
+    assert msgspec.json.decode((shop.folder / "kept").read_text()) == [[row, row]]
+
+
+def test_slices_make_groups_within_the_limit_and_resume_at_a_refused_event(shop):
+    project = shop.project(max_in_flight=450)
+    shop.sql(*(f"INSERT INTO ads VALUES ({key}, 'new')" for key in range(1000)))
+    sizes = []
+
+    def write(messages):
+        sizes.append(len(messages))
+        return [Rejection(message, "too ugly") for message in messages if message.key["id"] == 777]
+
+    with pytest.raises(AdpipeError, match='"id":777'):
+        run_with(project, write, reads_rows=False)
+    assert 200 < max(sizes) <= 450
+    again = []
+    run_with(project, again.extend, reads_rows=False)
+    assert keys(again) == list(range(777, 1000))
