@@ -88,9 +88,22 @@ class Envelope(msgspec.Struct, omit_defaults=True, gc=False):
 open_envelope: Callable[[bytes], Envelope] = msgspec.json.Decoder(Envelope).decode
 
 
-def decode_message(body: bytes, schema: Table | None = None) -> Message:
-    """A stored message, ready for a sink. Its values stay in their JSON forms."""
-    sent = open_envelope(body)
+class _Unopened(Envelope):
+    data: msgspec.Raw
+    old: msgspec.Raw
+
+
+_open_all_but_rows = msgspec.json.Decoder(_Unopened).decode
+
+
+def decode_message(body: bytes, schema: Table | None = None, *, rows: bool = True) -> Message:
+    """A stored message, ready for a sink. Its values stay in their JSON forms.
+
+    `rows` is the sink's `reads_rows`.
+    """
+    sent = open_envelope(body) if rows else _open_all_but_rows(body)
+    if not rows:
+        sent.data = sent.old = None
     schema = schema or Table(sent.topic)
     event = Event(
         sent.op, schema.name, sent.key, sent.data, None, None, sent.id, sent.time,

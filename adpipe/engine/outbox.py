@@ -204,11 +204,17 @@ class Outbox:
 
 def _free_rows(part: Part) -> None:
     """By copying, since a handler may have kept an event or a message."""
-    part.events = [replace(e, row=_NO_ROW, old=None, overwritten=None) for e in part.events]
-    bare = {event.id: event for event in part.events}.get
+    bare = {id(e): replace(e, row=_NO_ROW, old=None, overwritten=None) for e in part.events}
     part.messages = [
-        replace(m, data=None, old=None, event=bare(m.event.id, m.event)) for m in part.messages
+        replace(m, data=None, old=None, event=bare.get(id(m.event)) or _reworked(m.event))
+        for m in part.messages
     ]
+    part.events = [*bare.values()]
+
+
+def _reworked(event: Event[Any]) -> Event[Any]:
+    """A handler's own event may have another table and schema than the source's."""
+    return replace(event, row=_NO_ROW, old=None, overwritten=None)
 
 
 def _weight(value: Any) -> int:

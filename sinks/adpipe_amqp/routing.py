@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import groupby
-from operator import attrgetter
+from itertools import chain, groupby
+from operator import attrgetter, itemgetter
 from string import Formatter
 from typing import Any
 
@@ -39,6 +39,7 @@ class _Keyed(msgspec.Struct):
 
 # `Message.key` may hold a source's own types; the body has it as consumers see it.
 _read_key = msgspec.json.Decoder(_Keyed).decode
+_routed_by = attrgetter("topic", "op", "event.schema.name", "event.schema.database")
 
 
 class Router:
@@ -66,14 +67,24 @@ class Router:
             formatted = [m for m in formatted if self._unit(m) not in too_large]
 
         publishes = []
-        route_of = self._partitioned(messages) if self._partitions else self._route_of
-        for route, run in groupby(formatted, route_of):
+        for route, run in self._runs(messages, formatted):
             publishes += self._wrap(route, run)
         if stream:
             # Always in adpipe's own format, which is the one that `recover` reads.
             publishes += self._wrap(stream_route(stream.name), messages)
             publishes.sort(key=attrgetter("seq"))
         return publishes, rejections
+
+    def _runs(
+        self, messages: Sequence[Message], formatted: Sequence[Message]
+    ) -> Iterator[tuple[Route, Iterable[Message]]]:
+        """Consecutive messages that have one route."""
+        if self._partitions:
+            yield from groupby(formatted, self._partitioned(messages))
+            return
+        alike = ((self._route(*fields), run) for fields, run in groupby(formatted, _routed_by))
+        for route, runs in groupby(alike, itemgetter(0)):
+            yield route, chain.from_iterable(run for _, run in runs)
 
     def _unit(self, message: Message) -> int | str:
         """What is rejected together: another format may make one body of an event's messages."""
@@ -101,15 +112,11 @@ class Router:
         if pack:
             yield pack
 
-    def _route_of(self, message: Message) -> Route:
-        table = message.event.schema
-        return self._route(message.topic, message.op, table.name, table.database)
-
     def _partitioned(self, messages: Sequence[Message]) -> Callable[[Message], Route]:
         headers = {message.seq: self._partition(message) for message in messages}
 
         def route_of(formatted: Message) -> Route:
-            exchange, key, _, mandatory = self._route_of(formatted)
+            exchange, key, _, mandatory = self._route(*_routed_by(formatted))
             return exchange, key, headers[formatted.seq], mandatory
 
         return route_of

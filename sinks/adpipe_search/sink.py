@@ -70,6 +70,10 @@ class SearchSink(CopySink[SettingsT]):
         self._keyless: set[str] = set()
 
     @property
+    def reads_rows(self) -> bool:
+        return False
+
+    @property
     @abstractmethod
     def indexes(self) -> Mapping[str, IndexSettings]: ...
 

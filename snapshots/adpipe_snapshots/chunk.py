@@ -10,8 +10,9 @@ import threading
 import time
 import traceback
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +26,8 @@ from adpipe_snapshots.manifest import Part
 from adpipe_snapshots.records import Task, Written, settings_of, shelf_of
 from adpipe_snapshots.storage import Storage
 
-_ROWS_AT_ONCE = 2000
+# More would not fit the processor's cache, and fewer would spend the gain on queries.
+_ROWS_AT_ONCE = 1000
 _BUFFER_BYTES = 16 << 20
 _LONGEST_TURN = 5.0
 
@@ -78,18 +80,24 @@ def _scan(pipeline: PipelineConfig, dispatcher: Dispatcher, order: Order, task: 
     scanner, throttle = dispatcher.reader.scanner, Throttle(order.rows_per_second)
     parts = _Parts(shelf_of(pipeline).storage, order.baseline, task.number)
     end_at = time.monotonic() + min(_LONGEST_TURN, settings_of(pipeline).chunk_timeout / 4)
+    limit = throttle.limit(_ROWS_AT_ONCE)
     while not task.done:
-        chunk = _read(scanner, task, throttle.limit(_ROWS_AT_ONCE))
-        # `render` would hold all of a chunk's messages, however many each row gives.
-        for output in dispatcher.dispatch(dispatcher.scanned(chunk), dead_letters=False):
-            parts.add(chunk.table, output.messages)
-        scanned = task.scanned + len(chunk.rows)
-        task = replace(task, after=chunk.after, scanned=scanned, done=chunk.after is None)
-        time.sleep(throttle.delay(len(chunk.rows)))
+        before = task.scanned
+        task = _advance(task, _read(scanner, task, limit), dispatcher, parts)
+        if pause := throttle.delay(task.scanned - before):
+            time.sleep(pause)
         if time.monotonic() > end_at:
             break
     parts.flush()
     return replace(task, written=(*task.written, *parts.written))
+
+
+def _advance(task: Task, chunk: Chunk, dispatcher: Dispatcher, parts: "_Parts") -> Task:
+    # `render` would hold all of a chunk's messages, however many each row gives.
+    for output in dispatcher.dispatch(dispatcher.scanned(chunk), dead_letters=False):
+        parts.add(chunk.table, output.messages)
+    scanned = task.scanned + len(chunk.rows)
+    return replace(task, after=chunk.after, scanned=scanned, done=chunk.after is None)
 
 
 def _read(scanner: Scanner, task: Task, limit: int) -> Chunk:
@@ -116,25 +124,30 @@ class _Parts:
         self._baseline = baseline
         self._number = number
         self._schema = Table("")
-        self._lines: defaultdict[str, list[bytes]] = defaultdict(list)
+        self._text: defaultdict[str, bytearray] = defaultdict(bytearray)
+        self._rows: Counter[str] = Counter()
         self._size = 0
 
     def add(self, schema: Table, messages: Iterable[Message]) -> None:
         if schema != self._schema or self._size > _BUFFER_BYTES:
             self.flush()
             self._schema = schema
-        for message in messages:
-            self._lines[message.topic].append(message.body)
-            self._size += len(message.body)
+        for topic, run in itertools.groupby(messages, attrgetter("topic")):
+            bodies = [message.body for message in run]
+            self._rows[topic] += len(bodies)
+            lines = b"\n".join([*bodies, b""])
+            self._text[topic] += lines
+            self._size += len(lines)
 
     def flush(self) -> None:
         compressor = zstandard.ZstdCompressor(level=1, write_checksum=True)
-        for topic, lines in self._lines.items():
-            packed = compressor.compress(b"\n".join([*lines, b""]))
+        for topic, text in self._text.items():
+            packed = compressor.compress(text)
             file = f"{self._number:06}-{uuid.uuid4().hex[:16]}.jsonl.zst"
             self._storage.write(f"{self._baseline}/{file}", packed)
             digest = hashlib.sha256(packed).hexdigest()
-            part = Part(file, topic, self._schema.name, 0, len(lines), len(packed), digest)
+            part = Part(file, topic, self._schema.name, 0, self._rows[topic], len(packed), digest)
             self.written.append(Written(part, self._schema))
-        self._lines.clear()
+        self._text.clear()
+        self._rows.clear()
         self._size = 0

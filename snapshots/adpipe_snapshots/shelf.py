@@ -50,12 +50,12 @@ class Baseline:
         for part in self._parts(topics):
             yield from self._lines(part)
 
-    def messages(self) -> Iterator[Message]:
-        """Each message, ready for a sink."""
+    def messages(self, rows: bool = True) -> Iterator[Message]:
+        """Each message, ready for a sink whose `reads_rows` is `rows`."""
         for part in self.manifest.parts:
             schema = self.manifest.schemas[part.schema]
             for line in self._lines(part):
-                yield decode_message(line, schema)
+                yield decode_message(line, schema, rows=rows)
 
     def verify(self, topics: Sequence[str] | None = None) -> None:
         """Raise `Damaged` unless every part has its checksum."""

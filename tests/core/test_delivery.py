@@ -217,3 +217,14 @@ def test_slices_make_groups_within_the_limit_and_resume_at_a_refused_event(shop)
     again = []
     run_with(project, again.extend, reads_rows=False)
     assert keys(again) == list(range(777, 1000))
+
+
+def test_a_message_without_rows_keeps_the_schema_that_its_handler_gave_it(shop):
+    renaming = {"use": "passthrough", "options": {"rename": {"v": "value"}}}
+    project = shop.project(default_handler=renaming)
+    shop.insert(1)
+    taken = []
+    run_with(project, taken.extend, reads_rows=False)
+    (message,) = taken
+    assert [column.name for column in message.event.schema.columns] == ["id", "value"]
+    assert message.event.row is None

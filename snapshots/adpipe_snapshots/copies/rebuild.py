@@ -91,8 +91,8 @@ class Rebuild:
             choose_baseline(self._config, self._pipeline, newer_than, show) as baseline,
             closing(Shadow(self._pipeline, self._name, build, "snapshot")) as shadow,
         ):
-            manifest = baseline.manifest
-            build.loaded = shadow.write(_shown(baseline.messages(), manifest.rows, show))
+            manifest, messages = baseline.manifest, baseline.messages(self._copy.reads_rows)
+            build.loaded = shadow.write(_shown(messages, manifest.rows, show))
             build.baseline, build.position = manifest.id, manifest.position
             self._follow(shadow)
 
