@@ -32,7 +32,10 @@ def test_from_a_wheel_built_from_the_sdist(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", "dist", "clone", cwd=tmp_path)
     (wheel,) = tmp_path.glob("dist/*.whl")
     assert install(tmp_path, str(wheel))
-    bare = subprocess.run(["venv/bin/adpipe", "demo"], cwd=tmp_path, capture_output=True, text=True)
+    uncached = os.environ | {"ADPIPE_CACHE": str(tmp_path / "cache")}
+    bare = subprocess.run(
+        ["venv/bin/adpipe", "demo"], cwd=tmp_path, env=uncached, capture_output=True, text=True
+    )
     assert "adpipe[demo]" in bare.stderr and "Traceback" not in bare.stderr
     run("venv/bin/pip", "install", f"{wheel}[demo]", cwd=tmp_path)
     run("venv/bin/adpipe", "demo", "--check", cwd=tmp_path)
@@ -41,5 +44,6 @@ def test_from_a_wheel_built_from_the_sdist(tmp_path):
 @pytest.mark.parametrize("compiler", [True, False], ids=["compiled", "no compiler"])
 def test_from_a_git_url(tmp_path, compiler):
     environment = {} if compiler else {"CC": "/no/such/compiler"}
-    assert install(tmp_path, f"adpipe[demo] @ git+file://{ROOT}", **environment) == compiler
+    requirement = f"adpipe[demo] @ git+file://localhost{ROOT}"
+    assert install(tmp_path, requirement, **environment) == compiler
     run("venv/bin/adpipe", "demo", "--check", cwd=tmp_path)

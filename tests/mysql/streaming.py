@@ -105,6 +105,8 @@ def selected(server, database):
 
 
 def _expression(name, kind):
+    if kind.startswith("vector"):  # the driver would take it for text
+        return f"CAST({quote(name)} AS BINARY)"
     if kind.startswith("bit"):
         return f"CAST({quote(name)} AS UNSIGNED)"
     return f"CAST({quote(name)} AS DOUBLE)" if kind.startswith(("float", "double")) else quote(name)
