@@ -131,7 +131,10 @@ class SourceContract:
         first = driver.drain(confirm=False)
         driver.checkpoint = plain(first[1].position)
         again = driver.open().drain()
-        _expect([e.id for e in again], [e.id for e in first[2:]], "the ids that are sent again")
+        resent, unconfirmed = ([(e.id, e.key) for e in sent] for sent in (again, first[2:]))
+        if not driver.make().replays:  # with no log, different rows come in any order
+            resent, unconfirmed = sorted(resent), sorted(unconfirmed)
+        _expect(resent, unconfirmed, "the ids and keys that are sent again")
 
     def test_a_scanned_row_equals_the_streamed(
         self, subject: Subject, driver: SourceDriver
