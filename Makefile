@@ -9,8 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/.demo .venv/.compiled
 	$(BIN)/adpipe demo
 
+# One worker more than two cores, since tests spend much of their time waiting for servers.
 test: .venv/.dev .venv/.compiled
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadfile $(ARGS)
 
 # Other versions of the servers, other CDC tools, and installs from a wheel and from git.
 test-peers: .venv/.peers
@@ -36,8 +37,14 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.demo .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+.venv/.demo: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[demo]'
+	touch $@ .venv/.compiled
+
+# pip takes minutes longer than uv over this many packages.
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/python -m uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
 	touch $@ .venv/.compiled
 
 # Only its copy of Debezium's jars is used.
