@@ -74,6 +74,8 @@ class SourceContract:
     #: Whether the source can deliver what changed while it was closed. One that cannot must report
     #: its tables stale instead, and is spared the tests that resume.
     resumes = True
+    #: Whether changes to different rows are sent again in the order that they first had.
+    ordered = True
 
     @pytest.fixture
     def subject(self) -> Subject:
@@ -132,7 +134,7 @@ class SourceContract:
         driver.checkpoint = plain(first[1].position)
         again = driver.open().drain()
         resent, unconfirmed = ([(e.id, e.key) for e in sent] for sent in (again, first[2:]))
-        if not driver.make().replays:  # with no log, different rows come in any order
+        if not self.ordered:
             resent, unconfirmed = sorted(resent), sorted(unconfirmed)
         _expect(resent, unconfirmed, "the ids and keys that are sent again")
 

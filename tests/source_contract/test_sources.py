@@ -6,6 +6,8 @@ from adpipe.testing.source_contract import SourceContract, Subject
 
 
 class TestFiles(SourceContract):
+    ordered = False
+
     @pytest.fixture
     def subject(self, tmp_path):
         root = tmp_path / "root"
